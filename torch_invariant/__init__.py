@@ -1,0 +1,50 @@
+"""Exactly invariant kernels, Gaussian processes and kernel ridge regression for GPyTorch."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from . import groups
+    from .kernels import ExactKernel, InvariantKernel, ResidualKernel, tie_lengthscales
+    from .models.estimators import GPRegressor, KernelRidge
+    from .models.fitting import FitResult, fit
+    from .models.gp import InvariantGP
+    from .saving import load, save
+
+__version__ = "0.1.0"
+__all__ = [
+    "ExactKernel",
+    "FitResult",
+    "GPRegressor",
+    "InvariantGP",
+    "InvariantKernel",
+    "KernelRidge",
+    "ResidualKernel",
+    "fit",
+    "groups",
+    "load",
+    "save",
+    "tie_lengthscales",
+]
+
+# Names load on first use: scikit-learn alone takes a second to import.
+_HOMES = {
+    ".kernels": ("ExactKernel", "InvariantKernel", "ResidualKernel", "tie_lengthscales"),
+    ".models.estimators": ("GPRegressor", "KernelRidge"),
+    ".models.fitting": ("FitResult", "fit"),
+    ".models.gp": ("InvariantGP",),
+    ".saving": ("load", "save"),
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name == "groups":
+        return import_module(".groups", __name__)
+    for home, names in _HOMES.items():
+        if name in names:
+            return getattr(import_module(home, __name__), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]
