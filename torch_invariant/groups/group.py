@@ -1,0 +1,188 @@
+"""The base class of groups, and their product."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from scipy import sparse
+from torch import Tensor
+
+from .action import Action, Embedding, Table
+from .closure import action_of
+from .columns import Column
+from .listing import Listing
+
+
+class Group(ABC):
+    """A finite group acting on some columns of the input. Other columns stay fixed.
+
+    Groups are immutable values: they compare, hash, pickle and print as the call that made them.
+    """
+
+    columns: tuple[Column, ...]
+    """The columns on which the group acts."""
+
+    arguments: tuple[Any, ...]
+    """Plain constructor arguments that make this group again."""
+
+    def __init__(self, columns: Sequence[Column], *arguments: Any) -> None:
+        vars(self).update(columns=tuple(columns), arguments=arguments, _listings={})
+
+    @abstractmethod
+    def _make_action(self) -> Action:
+        """The generators, acting on ``self.columns`` in that order."""
+
+    def _count(self) -> int:
+        return self._action.order()
+
+    def _make_levels(self) -> list[Table]:
+        """Sets of permutations such that each element is one product with a factor from each, in turn."""
+        return self._action.transversals()
+
+    @cached_property
+    def _action(self) -> Action:
+        return self._make_action()
+
+    @cached_property
+    def order(self) -> int:
+        """The number of elements, found without listing them."""
+        return self._count()
+
+    def resolve(self, names: Sequence[str]) -> "Group":
+        """The same group, with each column name replaced by its position in ``names``."""
+        return self
+
+    def on(self, width: int) -> Listing:
+        """The group as it acts on inputs of ``width`` columns."""
+        listings = vars(self)["_listings"]
+        if width not in listings:
+            listings[width] = Listing(self, self._action.embed(self._positions(width), width))
+        return listings[width]
+
+    def orbit(self, x: Tensor) -> Tensor:
+        """All images of ``x``, with shape ``(order, *x.shape)``. The first is ``x`` itself."""
+        listing = self.on(x.shape[-1])
+        return listing.images(x[..., None, :], listing.elements(0, self.order))[..., 0, :].movedim(-2, 0)
+
+    def _positions(self, width: int) -> list[int]:
+        positions = [column for column in self.columns if isinstance(column, int)]
+        if len(positions) < len(self.columns):
+            raise ValueError(
+                f"{self!r} names its columns, but the input has no names. Fit an estimator on a DataFrame, "
+                "or turn names into positions with group.resolve(frame.columns)."
+            )
+        if max(positions, default=-1) >= width:
+            raise ValueError(
+                f"{self!r} acts on column {max(positions)}, so it needs at least {max(positions) + 1} "
+                f"columns, but the input is too narrow: found {width} feature(s). Columns count from 0."
+            )
+        return positions
+
+    def __mul__(self, other: "Group") -> "Group":
+        return Product(self, other) if isinstance(other, Group) else NotImplemented
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Group) and (type(self), self.arguments) == (type(other), other.arguments)
+
+    def __hash__(self) -> int:
+        return hash((type(self), self.arguments))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), self.arguments
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Group":
+        return self
+
+    def __setattr__(self, name: str, value: object) -> None:
+        raise AttributeError("A group is immutable. Make a new one instead.")
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({', '.join(_abridge(argument) for argument in self.arguments)})"
+
+
+class Trivial(Group):
+    """No symmetry: what ``group=None`` stands for."""
+
+    def __init__(self) -> None:
+        super().__init__(())
+
+    def _make_action(self) -> Action:
+        return Action.permuting(np.zeros((0, 0), dtype=np.int64))
+
+    def _count(self) -> int:
+        return 1
+
+    def _make_levels(self) -> list[Table]:
+        return []
+
+
+class Product(Group):
+    """``G * H``: the group that both generate. It is the direct product only where they commute."""
+
+    def __init__(self, first: Group, second: Group) -> None:
+        super().__init__(tuple(dict.fromkeys(first.columns + second.columns)), first, second)
+        if not self._disjoint:
+            _ = self._action  # refuses a product that is not finite, here and not at first use
+
+    @property
+    def _disjoint(self) -> bool:
+        return len(self.columns) == sum(len(factor.columns) for factor in self.arguments)
+
+    @cached_property
+    def _embeddings(self) -> list[tuple[Group, Embedding]]:
+        width = len(self.columns)
+        place = {column: index for index, column in enumerate(self.columns)}
+        extras = [factor._action.extras.shape[0] for factor in self.arguments]
+        return [
+            (
+                factor,
+                factor._action.embed([place[c] for c in factor.columns], width, skip, width + sum(extras)),
+            )
+            for factor, skip in zip(self.arguments, (0, extras[0]), strict=True)
+        ]
+
+    def _make_action(self) -> Action:
+        generators = np.concatenate([place.widen(group._action.generators) for group, place in self._embeddings])
+        side_by_side = Action(generators, sparse.vstack([e.extras for _, e in self._embeddings], format="csr"))
+        if self._disjoint or side_by_side.size == side_by_side.width:
+            return side_by_side
+        # On shared columns, each factor also moves the readings of the other.
+        return action_of(np.array([matrix.toarray() for matrix in side_by_side.affine_maps]))
+
+    def _count(self) -> int:
+        return math.prod(factor.order for factor in self.arguments) if self._disjoint else super()._count()
+
+    def _make_levels(self) -> list[Table]:
+        if not self._disjoint:
+            return super()._make_levels()
+        return [place.widen(level) for group, place in self._embeddings for level in group._make_levels()]
+
+    def resolve(self, names: Sequence[str]) -> Group:
+        return Product(*(factor.resolve(names) for factor in self.arguments))
+
+    def __repr__(self) -> str:
+        return " * ".join(map(repr, self.arguments))
+
+
+_TRIVIAL = Trivial()
+
+
+def as_group(group: Group | None) -> Group:
+    if group is None:
+        return _TRIVIAL
+    if not isinstance(group, Group):
+        raise TypeError(
+            f"group must come from torch_invariant.groups, such as Symmetric(3), or be None; found {group!r}."
+        )
+    return group
+
+
+def _abridge(argument: object) -> str:
+    if not isinstance(argument, tuple):
+        return repr(argument)
+    if len(argument) > 12:
+        return f"[{_abridge(argument[0])}, {_abridge(argument[1])}, ..., {_abridge(argument[-1])}]"
+    return f"[{', '.join(map(_abridge, argument))}]"

@@ -1,0 +1,179 @@
+"""Groups with a name, whose order and elements follow from a formula."""
+
+import math
+from abc import abstractmethod
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+from scipy import sparse
+
+from .action import Action, Table, powers
+from .columns import Blocks, Columns, flatten, is_count, plain, position, read_blocks
+from .group import Group
+
+Cycle = tuple[Table, int]
+
+
+class _Named(Group):
+    """A group in which each element is one product of powers of a few cycles."""
+
+    @abstractmethod
+    def _cycles(self) -> Iterator[Cycle]:
+        """Permutations of the readings, each with the number of its powers to use."""
+
+    def _make_action(self) -> Action:
+        return Action.permuting(np.array([cycle for cycle, _ in self._cycles()]))
+
+    def _count(self) -> int:
+        return math.prod(count for _, count in self._cycles())
+
+    def _make_levels(self) -> list[Table]:
+        return [powers(cycle, count) for cycle, count in self._cycles()]
+
+
+class _OfBlocks(_Named):
+    """A group that moves whole blocks of columns. A single column is a block of one."""
+
+    def __init__(self, columns: Columns, *arguments: Any) -> None:
+        blocks = read_blocks(columns)
+        vars(self)["blocks"] = blocks
+        super().__init__(flatten(blocks), blocks if len(blocks[0]) > 1 else flatten(blocks), *arguments)
+
+    blocks: Blocks
+
+    def resolve(self, names: Sequence[str]) -> Group:
+        names = list(names)
+        blocks = [[position(column, names) for column in block] for block in self.blocks]
+        return type(self)(blocks, *self.arguments[1:])
+
+    def _grid(self) -> Table:
+        return np.arange(len(self.columns)).reshape(len(self.blocks), -1)
+
+    def _turn(self, count: int) -> Table:
+        """Shift the first ``count`` blocks round by one."""
+        grid = self._grid()
+        grid[:count] = np.roll(grid[:count], -1, axis=0)
+        return grid.ravel()
+
+    def _reorderings(self) -> Iterator[Cycle]:
+        return ((self._turn(count), count) for count in range(len(self.blocks), 0, -1))
+
+
+class Symmetric(_OfBlocks):
+    """All reorderings of the columns, or of the blocks of columns.
+
+    ``columns`` is a count, a list of columns, or a list of equally long blocks.
+
+    >>> Symmetric([[1, 5, 9], [2, 6, 10], [3, 7, 11]]).order
+    6
+    """
+
+    def _cycles(self) -> Iterator[Cycle]:
+        return self._reorderings()
+
+    def _count(self) -> int:
+        return math.factorial(len(self.blocks))
+
+
+class Cyclic(_OfBlocks):
+    """Cyclic shifts of the columns, or of the blocks: sites on a ring."""
+
+    def _cycles(self) -> Iterator[Cycle]:
+        yield self._turn(len(self.blocks)), len(self.blocks)
+
+
+class Dihedral(Cyclic):
+    """Cyclic shifts and reversals: sites on a ring that may also be turned over."""
+
+    def _cycles(self) -> Iterator[Cycle]:
+        yield from super()._cycles()
+        if len(self.blocks) > 2:  # on fewer sites a reversal is already a shift
+            yield self._grid()[::-1].ravel(), 2
+
+
+class SignFlips(_OfBlocks):
+    """Independent reflections ``x -> 2 * center - x`` of each column, or of each block as a whole.
+
+    ``center`` is one number, or one for each column. ``SignFlips([[0, 1, 2]])`` is ``x -> -x``.
+    """
+
+    def __init__(self, columns: Columns, center: float | Sequence[float] = 0) -> None:
+        blocks = read_blocks(columns)
+        centers = np.array(plain(center), dtype=float).ravel()
+        if len(centers) not in (1, len(flatten(blocks))) or not np.isfinite(centers).all():
+            raise ValueError(
+                f"center must be one finite number, or one for each of the {len(flatten(blocks))} columns; "
+                f"found {center!r}."
+            )
+        super().__init__(blocks, plain(centers.squeeze()))
+
+    def _cycles(self) -> Iterator[Cycle]:
+        return _flips(self._grid())
+
+    def _make_action(self) -> Action:
+        return _with_mirror_images(super()._make_action(), self.arguments[1])
+
+    def _count(self) -> int:
+        return int(2 ** len(self.blocks))
+
+
+class SignedPermutations(_OfBlocks):
+    """All reorderings and sign flips of the columns, or of the blocks: the symmetries of a cube."""
+
+    def _cycles(self) -> Iterator[Cycle]:
+        for turn, count in self._reorderings():
+            yield np.concatenate([turn, turn + len(turn)]), count
+        yield from _flips(self._grid())
+
+    def _make_action(self) -> Action:
+        return _with_mirror_images(super()._make_action(), 0.0)
+
+    def _count(self) -> int:
+        return int(2 ** len(self.blocks) * math.factorial(len(self.blocks)))
+
+
+class SquareSymmetries(_Named):
+    """Quarter turns and mirror images of a flattened ``side`` × ``side`` image."""
+
+    def __init__(self, side: int) -> None:
+        side = plain(side)
+        if not is_count(side):
+            raise ValueError(f"side must be a positive whole number of pixels; found {side!r}.")
+        super().__init__(range(side * side), side)
+
+    def _cycles(self) -> Iterator[Cycle]:
+        (side,) = self.arguments
+        pixels = np.arange(side * side).reshape(side, side)
+        yield np.rot90(pixels).ravel(), 4 if side > 1 else 1
+        yield pixels.T.ravel(), 2 if side > 1 else 1
+
+
+class Translations(_Named):
+    """Shifts, with wrap-around, along every axis of a flattened (row-major) array of this ``shape``."""
+
+    def __init__(self, shape: int | Sequence[int]) -> None:
+        sides = plain(shape)
+        sides = sides if isinstance(sides, tuple) else (sides,)
+        if not sides or not all(map(is_count, sides)):
+            raise ValueError(f"shape must be positive whole numbers, such as (28, 28); found {shape!r}.")
+        super().__init__(range(math.prod(sides)), sides)
+
+    def _cycles(self) -> Iterator[Cycle]:
+        (shape,) = self.arguments
+        pixels = np.arange(len(self.columns)).reshape(shape)
+        return ((np.roll(pixels, 1, axis).ravel(), side) for axis, side in enumerate(shape))
+
+
+def _flips(grid: Table) -> Iterator[Cycle]:
+    """For each block, the exchange of its columns with their mirror images."""
+    for block in grid:
+        flip = np.arange(2 * grid.size)
+        flip[block], flip[block + grid.size] = block + grid.size, block
+        yield flip, 2
+
+
+def _with_mirror_images(action: Action, center: float | tuple[float, ...]) -> Action:
+    width = action.size // 2
+    offsets = sparse.csr_array(2 * np.broadcast_to(center, width)[:, None])
+    return Action(action.generators, sparse.hstack([-sparse.eye_array(width), offsets], format="csr"))
