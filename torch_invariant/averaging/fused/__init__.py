@@ -1,0 +1,1 @@
+"""Compiled, vectorised and threaded sums of a profile, on the CPU."""

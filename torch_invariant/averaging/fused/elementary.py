@@ -1,0 +1,96 @@
+"""The elementary functions that profiles call, for lanes. Each is good to a few units in the last place."""
+
+import math
+from typing import Any
+
+import numpy as np
+from numba.extending import overload, register_jitable
+
+from .. import profiles
+from .lanes import Lanes, biased_exponent, full, if_less, low_bits_as_exponent, sqrt
+
+INLINED = {"forceinline": True, "error_model": "numpy", "no_cfunc_wrapper": True}
+
+_LN2 = math.log(2)
+# ln 2 in two parts. The first is so short that its product with any exponent is exact.
+_LN2_HIGH, _LN2_LOW = 355 / 512, -2.1219444005469057e-4
+
+
+def _lanewise(function: Any) -> Any:
+    return overload(function, jit_options=INLINED, strict=False)
+
+
+def _economised(series: list[float], low: float, high: float, degree: int) -> tuple[float, ...]:
+    """A power series, cut to the best polynomial of this degree on an interval. Highest power first."""
+    chebyshev = np.polynomial.Polynomial(series).convert(kind=np.polynomial.Chebyshev, domain=[low, high])
+    return tuple(chebyshev.cutdeg(degree).convert(kind=np.polynomial.Polynomial).coef[::-1].tolist())
+
+
+def _rounder(lanes: Lanes) -> tuple[float, int]:
+    """A number whose addition rounds to a whole ``k`` and leaves ``k + bias`` in the low bits, and the bias."""
+    limits = np.finfo(lanes.dtype.name)
+    bias = int(limits.maxexp) - 1
+    return 1.5 * 2.0 ** int(limits.nmant) + bias, bias
+
+
+@register_jitable(**INLINED)
+def _horner(x: Any, coefficients: tuple[float, ...]) -> Any:
+    value = full(x, coefficients[0])
+    for index in range(1, len(coefficients)):
+        value = value * x + coefficients[index]
+    return value
+
+
+@_lanewise(profiles.root)
+def _root(s: Lanes) -> Any:
+    return lambda s: sqrt(s)
+
+
+@_lanewise(profiles.inverse)
+def _inverse(r: Lanes) -> Any:
+    return lambda r: if_less(0.0, r, 1.0 / r, 0.0)
+
+
+@_lanewise(profiles.power)
+def _power(base: Lanes, exponent: Any) -> Any:
+    def power(base: Any, exponent: int) -> Any:
+        value = full(base, 1.0)
+        for _ in range(exponent):
+            value = value * base
+        return value
+
+    return power
+
+
+@_lanewise(profiles.decay)
+def _decay(r: Lanes) -> Any:
+    rounder, bias = _rounder(r)
+    underflow = bias * _LN2  # from here on the power of two is exactly 0
+    series = [1 / math.factorial(k + 1) for k in range(20)]
+    coefficients = (*_economised(series, -_LN2 / 2, _LN2 / 2, 10 if r.dtype.bitwidth == 64 else 5), 1.0)
+
+    def decay(r: Any) -> Any:
+        r = if_less(underflow, r, underflow, r)
+        rounded = r * (-1 / _LN2) + rounder
+        k = rounded - rounder
+        remainder = k * -_LN2_HIGH - r - k * _LN2_LOW
+        return _horner(remainder, coefficients) * low_bits_as_exponent(rounded)
+
+    return decay
+
+
+@_lanewise(profiles.log1p)
+def _log1p(u: Lanes) -> Any:
+    rounder, bias = _rounder(u)
+    series = [2 / (2 * k + 1) for k in range(20)]
+    coefficients = _economised(series, 0, (3 - math.sqrt(8)) ** 2, 7 if u.dtype.bitwidth == 64 else 3)
+
+    def log1p(u: Any) -> Any:
+        # With 1 + u = 2^k m and m near 1, log m = 2 artanh((m - 1) / (m + 1)).
+        k = biased_exponent((1.0 + u) * 2**0.5) - bias
+        shrink = low_bits_as_exponent(rounder - k)
+        excess = u * shrink + (shrink - 1.0)  # m - 1, with no digit of a small u lost
+        ratio = excess / (excess + 2.0)
+        return k * _LN2 + ratio * _horner(ratio * ratio, coefficients)
+
+    return log1p

@@ -1,0 +1,143 @@
+"""Cuts a fused sum into tiles, and runs them on as many threads as torch uses."""
+
+import math
+import os
+from collections import deque
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from functools import cache
+from itertools import product
+from typing import TypeVar
+
+import numpy as np
+import torch
+
+from ...groups.listing import Images
+from ..profiles import Profile
+from .lanes import lane_count
+from .loops import Array, Problem, Scratch, compiled, make_scratch
+
+Bounds = tuple[int, int, int, int, int, int]
+Result = TypeVar("Result")
+
+# Work is counted in terms of a narrow input, of which a core does about a billion a second.
+_WORTH_THREADS = 400_000
+_MAX_JOB = 50_000_000  # an interrupt waits for one job
+_MAX_TABLE = 1 << 17
+_MAX_SIDE = 256
+_MAX_PENDING = 256  # bounds the partial gradients that wait to be summed
+
+
+@dataclass(frozen=True)
+class FusedSum:
+    """``scale * mean over g, h of profile(gx, hy)``, on readings with one batch dimension."""
+
+    profile: Profile
+    left: Images
+    right: Images
+    columns: np.ndarray
+    x: Array
+    y: Array
+    weights: Array
+    theta: Array
+    scale: Array
+    symmetric: bool
+
+    def values(self, with_stretch: bool) -> tuple[Array, Array]:
+        """The matrix and, if asked, its derivative in the logarithm of a factor on all weights."""
+        shape = (len(self.x), self.x.shape[1], self.y.shape[1])
+        matrix = np.zeros(shape, self.x.dtype)
+        stretch = np.zeros(shape if with_stretch else (0, 0, 0), self.x.dtype)
+        loop, unused = self._loop(backward=False), np.empty((0, 0))
+        for problem in self._problems():
+            list(self._run(problem, lambda *job: loop(*job, matrix, stretch, unused)))
+        return matrix, stretch
+
+    def gradients(self, upstream: Array, with_y: bool) -> tuple[Array, Array, Array, Array]:
+        """The gradients of ``y`` (if asked), the weights, ``theta`` and the scale."""
+        loop = self._loop(backward=True)
+        d_y = np.zeros(self.y.shape if with_y else (0, 0, 0), self.x.dtype)
+        d_parameters = np.zeros((len(self.x), len(self.columns) + 2))
+
+        def run_job(problem: Problem, work: Scratch, bounds: Bounds) -> tuple[Bounds, Array, Array]:
+            b0, b1, _, _, c0, c1 = bounds
+            parts = np.zeros_like(d_y[b0:b1, c0:c1]), np.zeros_like(d_parameters[b0:b1])
+            loop(problem, work, bounds, upstream, *parts)
+            return bounds, *parts
+
+        for problem in self._problems():
+            # Summed in a fixed order, so that the result does not depend on which thread was faster.
+            for (b0, b1, _, _, c0, c1), y_part, parameters_part in self._run(problem, run_job):
+                d_y[b0:b1, c0:c1] += y_part
+                d_parameters[b0:b1] += parameters_part
+        return d_y, d_parameters[:, :-2], d_parameters[:, -2], d_parameters[:, -1] / self._terms
+
+    @property
+    def _terms(self) -> int:
+        return self.left.count * self.right.count
+
+    def _loop(self, backward: bool) -> Callable[..., None]:
+        return compiled(self.profile.function, self.profile.radial, backward, self.x.dtype.char)
+
+    def _problems(self) -> Iterator[Problem]:
+        """The sum, cut into runs of elements whose tables stay small."""
+        parameters = self.weights, self.theta, self.scale / self._terms, self.profile.degree
+        step = max(1, _MAX_TABLE // self.left.listing.width)
+        for left in self.left.tables(step):
+            for right in self.right.tables(max(1, step // len(left))):
+                gs, hs = left.take(self.columns, axis=1), right.take(self.columns, axis=1)
+                yield Problem(self.x, self.y, gs, hs, *parameters, self.symmetric)
+
+    def _run(self, problem: Problem, run_job: Callable[[Problem, Scratch, Bounds], Result]) -> Iterator[Result]:
+        """The results of all jobs, in order. The calling thread works too."""
+        jobs, threads = _plan(problem)
+        _, _, _, rows, _, columns = jobs[0]
+        scratches = [make_scratch(self.x.dtype, len(self.columns), rows, columns) for _ in range(threads)]
+        for first in range(0, len(jobs), _MAX_PENDING):
+            waiting = deque(enumerate(jobs[first : first + _MAX_PENDING]))
+            results: dict[int, Result] = {}
+
+            def drain(work: Scratch, waiting: deque = waiting, results: dict = results) -> None:
+                while True:
+                    try:
+                        number, bounds = waiting.popleft()
+                    except IndexError:
+                        return
+                    results[number] = run_job(problem, work, bounds)
+
+            helpers = [_pool(os.getpid()).submit(drain, work) for work in scratches[1:]]
+            try:
+                drain(scratches[0])
+            finally:
+                waiting.clear()
+                for helper in helpers:
+                    if not helper.cancel():
+                        helper.result()
+            yield from (results[number] for number in sorted(results))
+
+
+def _plan(problem: Problem) -> tuple[list[Bounds], int]:
+    """Tiles that write to different entries, enough of them to share out evenly, and a number of threads."""
+    batch, rows, columns = len(problem.x), problem.x.shape[1], problem.y.shape[1]
+    lanes = lane_count(problem.x.dtype)
+    entry_work = len(problem.left) * len(problem.right) * (1 + problem.left.shape[1] / 40)
+    work = batch * rows * max(columns, lanes) * entry_work / (2 if problem.symmetric else 1)
+    threads = torch.get_num_threads() if work > _WORTH_THREADS else 1
+    entries = max(1, int(min(_MAX_JOB, work / (6 * threads) if threads > 1 else _MAX_JOB) / entry_work))
+
+    width = min(columns, _MAX_SIDE, lanes * max(1, 4 * math.isqrt(entries) // lanes))
+    height = min(rows, _MAX_SIDE, max(1, entries // max(width, lanes)))
+    depth = max(1, entries // (height * max(width, lanes)))
+    jobs = [
+        (b, min(b + depth, batch), r, min(r + height, rows), c, min(c + width, columns))
+        for b, r, c in product(range(0, batch, depth), range(0, rows, height), range(0, columns, width))
+        if not problem.symmetric or c < r + height
+    ]
+    return jobs, min(threads, len(jobs))
+
+
+@cache
+def _pool(process: int) -> ThreadPoolExecutor:
+    """One pool for each process, since threads do not survive a fork."""
+    return ThreadPoolExecutor(os.cpu_count(), thread_name_prefix="torch_invariant")

@@ -1,0 +1,340 @@
+"""The compiled loop over one tile of ``mean over g, h of profile(gx, hy)``, forward and backward.
+
+The tile's columns ``hy`` lie in the lanes, a *block* of them to a vector. The images ``gx`` of its rows pass
+by in *panels* small enough to stay in cache, so no array grows with the group.
+
+Narrow inputs take distances from differences. Wide ones take them from a matrix product, which is several
+times faster, and go back to differences wherever a pair is so *near* that the product has lost digits.
+"""
+
+import hashlib
+from collections.abc import Callable
+from functools import cache
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numba
+import numpy as np
+import torch
+from numba.extending import register_jitable
+
+from .. import profiles
+from ..distances import NARROW, NEAR
+from .elementary import INLINED
+from .lanes import any_less, full, lane_count, load, store, total
+
+Array = Any
+PANEL = 48
+
+# Without reference counts, passing arrays between these functions is free.
+_OPTIONS = {"_nrt": False, "error_model": "numpy", "no_cfunc_wrapper": True}
+
+
+class Problem(NamedTuple):
+    x: Array  # (batch, rows, readings)
+    y: Array  # (batch, columns, readings)
+    left: Array  # (elements, width): the images of x
+    right: Array  # likewise, of y
+    weights: Array  # (batch, width)
+    theta: Array  # (batch,)
+    scale: Array  # (batch,)
+    degree: int
+    symmetric: bool
+
+
+class Scratch(NamedTuple):
+    """One thread's working memory."""
+
+    images: Array  # the panel
+    centred_images: Array
+    image_norms: Array
+    owners: Array  # the tile row of each image
+    near: Array  # whether an image is near the current block
+    centre: Array
+    columns: Array
+    weighted_columns: Array  # centred, too
+    column_norms: Array
+    pairs: Array  # the profile's argument for each image and the current block; then the gradient in it
+    tile: Array
+    stretch_tile: Array
+    image_sums: Array
+    moments: Array
+    column_gradient: Array
+    weight_gradient: Array
+
+
+def make_scratch(dtype: np.dtype, width: int, rows: int, columns: int) -> Scratch:
+    lanes = lane_count(dtype)
+    blocks = -(-columns // lanes)
+    panel, packed, tile = (PANEL, width), (blocks * width, lanes), (rows, blocks * lanes)
+    precision = torch.float64 if dtype.itemsize == 8 else torch.float32
+
+    def empty(*shape: int) -> Array:
+        # torch aligns its memory to cache lines.
+        return torch.empty(shape, dtype=precision, device="cpu").numpy()
+
+    return Scratch(
+        images=empty(*panel),
+        centred_images=empty(*panel),
+        image_norms=empty(PANEL),
+        owners=np.empty(PANEL, np.int64),
+        near=np.empty(PANEL, np.bool_),
+        centre=empty(width),
+        columns=empty(*packed),
+        weighted_columns=empty(*packed),
+        column_norms=empty(blocks, lanes),
+        pairs=empty(PANEL, lanes),
+        tile=empty(*tile),
+        stretch_tile=empty(*tile),
+        image_sums=empty(PANEL, lanes),
+        moments=empty(width, lanes),
+        column_gradient=empty(*packed),
+        weight_gradient=empty(width, lanes),
+    )
+
+
+@register_jitable(**INLINED)
+def _add(array: Array, index: int, vector: Any) -> None:
+    store(array, index, load(array, index) + vector)
+
+
+@register_jitable(**_OPTIONS)
+def _clear(array: Array, vectors: int) -> None:
+    for index in range(vectors):
+        store(array, index, full(array, 0.0))
+
+
+@register_jitable(**_OPTIONS)
+def _multiply(numbers: Array, rows: int, depth: int, vectors: Array, first: int, out: Array) -> None:
+    """``out[p] = sum over k of numbers[p, k] * vectors[first + k]``, three rows at a time in registers."""
+    for p0 in range(0, rows, 3):
+        p1, p2 = min(p0 + 1, rows - 1), min(p0 + 2, rows - 1)
+        sum0 = sum1 = sum2 = full(out, 0.0)
+        for k in range(depth):
+            vector = load(vectors, first + k)
+            sum0 = sum0 + vector * numbers[p0, k]
+            sum1 = sum1 + vector * numbers[p1, k]
+            sum2 = sum2 + vector * numbers[p2, k]
+        store(out, p0, sum0)
+        store(out, p1, sum1)
+        store(out, p2, sum2)
+
+
+@register_jitable(**_OPTIONS)
+def _pack_columns(work: Scratch, y: Array, element: Array, weights: Array, radial: bool, wide: bool) -> None:
+    """Lay the images of ``y`` across the lanes. Spare lanes repeat the last point."""
+    width, lanes = len(element), work.pairs.shape[1]
+    blocks = -(-len(y) // lanes)
+    for j in range(blocks * lanes):
+        for k in range(width):
+            work.columns[j // lanes * width + k, j % lanes] = y[min(j, len(y) - 1), element[k]]
+    if not wide:
+        return
+    _clear(work.column_norms, blocks)
+    for k in range(width):
+        work.centre[k] = total(load(work.columns, k)) / lanes if radial else 0.0
+        for block in range(blocks):
+            centred = load(work.columns, block * width + k) - work.centre[k]
+            store(work.weighted_columns, block * width + k, centred * weights[k])
+            _add(work.column_norms, block, centred * weights[k] * centred)
+
+
+@register_jitable(fastmath={"reassoc", "contract"}, **_OPTIONS)
+def _fill_panel(work: Scratch, x: Array, elements: Array, weights: Array, start: int, wide: bool) -> int:
+    """Gather images from number ``start`` on, counting through each row's orbit in turn."""
+    order, width = elements.shape
+    count = min(PANEL, len(x) * order - start)
+    row, g = start // order, start % order
+    for p in range(count):
+        work.owners[p] = row
+        for k in range(width):
+            work.images[p, k] = x[row, np.uint64(elements[g, k])]
+        g += 1
+        if g == order:
+            row, g = row + 1, 0
+        if wide:
+            norm = weights[0] - weights[0]
+            for k in range(width):
+                centred = work.images[p, k] - work.centre[k]
+                work.centred_images[p, k] = centred
+                norm += centred * weights[k] * centred
+            work.image_norms[p] = norm
+    return count
+
+
+@register_jitable(**_OPTIONS)
+def _pair_up(work: Scratch, count: int, block: int, weights: Array, radial: bool, wide: bool) -> None:
+    """The profile's argument for each image in the panel against one block."""
+    width = len(weights)
+    if wide:
+        _multiply(work.centred_images, count, width, work.weighted_columns, block * width, work.pairs)
+    for p in range(count):
+        near = radial
+        if wide and radial:
+            norms = load(work.column_norms, block) + work.image_norms[p]
+            distance = norms - 2.0 * load(work.pairs, p)
+            store(work.pairs, p, distance)
+            near = any_less(distance, NEAR * norms)
+        work.near[p] = near
+        if near:
+            distance = full(weights, 0.0)
+            for k in range(width):
+                difference = load(work.columns, block * width + k) - work.images[p, k]
+                distance = distance + difference * weights[k] * difference
+            store(work.pairs, p, distance)
+
+
+@register_jitable(**_OPTIONS)
+def _pull_back(work: Scratch, count: int, block: int, radial: bool, wide: bool) -> None:
+    """Carry the gradient in ``pairs`` on to the weights, and to the columns (but for a factor of the weights)."""
+    width = len(work.centre)
+    zero = full(work.pairs, 0.0)
+    any_near = False
+    for p in range(count):
+        any_near |= work.near[p]
+    for k in range(width if any_near else 0):
+        column, first, second = load(work.columns, block * width + k), zero, zero
+        for p in range(count):
+            if work.near[p]:
+                difference = column - work.images[p, k]
+                pull = load(work.pairs, p) * difference
+                first, second = first + pull, second + pull * difference
+        _add(work.column_gradient, block * width + k, 2.0 * first)
+        _add(work.weight_gradient, k, second)
+    if not wide:
+        return
+    column_sum = zero
+    for p in range(count):
+        if work.near[p]:
+            store(work.pairs, p, zero)
+        column_sum = column_sum + load(work.pairs, p)
+        _add(work.image_sums, p, load(work.pairs, p))
+    _multiply(work.centred_images.T, width, count, work.pairs, 0, work.moments)
+    for k in range(width):
+        column, moment = load(work.columns, block * width + k) - work.centre[k], load(work.moments, k)
+        pull = column * column_sum - moment
+        _add(work.column_gradient, block * width + k, 2.0 * pull if radial else moment)
+        _add(work.weight_gradient, k, column * (pull - moment if radial else moment))
+
+
+@register_jitable(**_OPTIONS)
+def _add_image_squares(work: Scratch, count: int, d_weights: Array) -> None:
+    """The part of a wide squared distance that depends on the image alone."""
+    for p in range(count):
+        image_sum = total(load(work.image_sums, p))
+        for k in range(len(d_weights)):
+            d_weights[k] += image_sum * work.centred_images[p, k] * work.centred_images[p, k]
+
+
+@register_jitable(**_OPTIONS)
+def _write_tile(tile: Array, out: Array, r0: int, r1: int, c0: int, c1: int, scale: Any, symmetric: bool) -> None:
+    for i in range(r1 - r0):
+        for j in range((min(c1, r0 + i + 1) if symmetric else c1) - c0):
+            out[np.uint64(r0 + i), np.uint64(c0 + j)] += scale * tile[i, j]
+    for j in range(c1 - c0 if symmetric else 0):
+        for i in range(max(r0, c0 + j + 1), r1):
+            out[np.uint64(c0 + j), np.uint64(i)] += scale * tile[np.uint64(i - r0), j]
+
+
+@register_jitable(**_OPTIONS)
+def _read_tile(tile: Array, source: Array, r0: int, r1: int, c0: int, c1: int, symmetric: bool) -> None:
+    """The transpose of ``_write_tile``: an entry below the diagonal also stands for its mirror image."""
+    for i in range(r1 - r0):
+        for j in range((min(c1, r0 + i + 1) if symmetric else c1) - c0):
+            tile[i, j] = source[np.uint64(r0 + i), np.uint64(c0 + j)]
+    for j in range(c1 - c0 if symmetric else 0):
+        for i in range(max(r0, c0 + j + 1), r1):
+            tile[np.uint64(i - r0), j] += source[np.uint64(c0 + j), np.uint64(i)]
+
+
+@register_jitable(**_OPTIONS)
+def _unpack_columns(work: Scratch, d_y: Array, element: Array, weights: Array) -> None:
+    width, lanes = len(element), work.pairs.shape[1]
+    for j in range(len(d_y)):
+        for k in range(width):
+            d_y[j, element[k]] += weights[k] * work.column_gradient[j // lanes * width + k, j % lanes]
+
+
+@cache
+def compiled(profile: Callable[..., Any], radial: bool, backward: bool, precision: str) -> Callable[..., None]:
+    """The loop for one profile, direction and precision.
+
+    Forward, it adds the tile into ``matrix``. If ``other`` is not empty, it adds there the derivative with
+    respect to the logarithm of a factor on all weights.
+
+    Backward, ``matrix`` holds the gradient of the result. The gradients of the weights, ``theta`` and the
+    scale are added side by side into ``d_parameters``, and that of ``y`` into ``other``, unless it is empty.
+    """
+    register_jitable(**INLINED)(profile)
+
+    def loop(problem: Problem, work: Scratch, bounds: Any, matrix: Array, other: Array, d_parameters: Array) -> None:
+        b0, b1, r0, r1, c0, c1 = bounds
+        order, width = problem.left.shape
+        lanes = work.pairs.shape[1]
+        blocks, stride = -(-(c1 - c0) // lanes), work.tile.shape[1] // lanes
+        wide = width > NARROW or not radial
+        zero = full(matrix, 0.0)
+        for b in range(b0, b1):
+            weights, scale, theta = problem.weights[b], problem.scale[b], full(matrix, problem.theta[b])
+            d_theta = d_scale = zero
+            _clear(work.tile, (r1 - r0) * stride)
+            if backward:
+                _read_tile(work.tile, matrix[b], r0, r1, c0, c1, problem.symmetric)
+                _clear(work.weight_gradient, width)
+            elif len(other):
+                _clear(work.stretch_tile, (r1 - r0) * stride)
+            for h in range(len(problem.right)):
+                _pack_columns(work, problem.y[b, c0:c1], problem.right[h], weights, radial, wide)
+                if backward:
+                    _clear(work.column_gradient, blocks * width)
+                for start in range(0, (r1 - r0) * order, PANEL):
+                    count = _fill_panel(work, problem.x[b, r0:r1], problem.left, weights, start, wide)
+                    if backward and wide:
+                        _clear(work.image_sums, count)
+                    reach = (r0 + work.owners[count - 1] - c0) // lanes + 1 if problem.symmetric else blocks
+                    for block in range(min(blocks, reach)):
+                        _pair_up(work, count, block, weights, radial, wide)
+                        first = second = zero
+                        for p in range(count):
+                            s, entry = load(work.pairs, p), work.owners[p] * stride + block
+                            value, slope, theta_slope = profile(s, theta, problem.degree)
+                            if backward:
+                                upstream = load(work.tile, entry)
+                                first, second = first + upstream * value, second + upstream * theta_slope
+                                store(work.pairs, p, upstream * scale * slope)
+                                continue
+                            first, second = first + value, second + slope * s
+                            if p + 1 == count or work.owners[p + 1] != work.owners[p]:
+                                _add(work.tile, entry, first)
+                                if len(other):
+                                    _add(work.stretch_tile, entry, second)
+                                first = second = zero
+                        if backward:
+                            d_scale, d_theta = d_scale + first, d_theta + second
+                            _pull_back(work, count, block, radial, wide)
+                    if backward and wide and radial:
+                        _add_image_squares(work, count, d_parameters[b - b0, :width])
+                if backward and len(other):
+                    _unpack_columns(work, other[b - b0], problem.right[h], weights)
+            if backward:
+                for k in range(width):
+                    d_parameters[b - b0, k] += total(load(work.weight_gradient, k))
+                d_parameters[b - b0, width] += scale * total(d_theta)
+                d_parameters[b - b0, width + 1] += total(d_scale)
+            else:
+                _write_tile(work.tile, matrix[b], r0, r1, c0, c1, scale, problem.symmetric)
+                if len(other):
+                    _write_tile(work.stretch_tile, other[b], r0, r1, c0, c1, scale, problem.symmetric)
+
+    # Numba names its cache files after the function, and notices edits to this file only.
+    loop.__qualname__ = f"{profile.__name__}_{'backward' if backward else 'forward'}_{precision}_{_source_stamp()}"
+    try:
+        return numba.njit(loop, nogil=True, cache=True, **_OPTIONS)
+    except RuntimeError:  # no folder is writable
+        return numba.njit(loop, nogil=True, **_OPTIONS)
+
+
+@cache
+def _source_stamp() -> str:
+    sources = [Path(profiles.__file__), *sorted(Path(__file__).parent.glob("*.py"))]
+    return hashlib.sha256(b"".join(map(Path.read_bytes, sources)) + f"{NARROW}{NEAR}".encode()).hexdigest()[:8]

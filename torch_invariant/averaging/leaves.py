@@ -1,0 +1,161 @@
+"""The kernels at the leaves of an expression: a profile that we evaluate, or a function that we only call."""
+
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from enum import Enum
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..groups.listing import Listing
+from .distances import squared_distances
+from .expressions import Expression, on_both, select
+from .profiles import Profile
+
+
+class Form(Enum):
+    """How a kernel reads its two inputs."""
+
+    RADIAL = "a weighted distance"
+    DOT = "a weighted inner product"
+    PER_COLUMN = "the size of the difference in each column"
+
+
+@dataclass(frozen=True)
+class Structure:
+    """What is known of a kernel whatever its parameters."""
+
+    name: str
+    form: Form | None
+    columns: list[int] | None = None
+    """The input columns that it reads, if not all."""
+    ties: list[Any] | None = None
+    """For each column read, a label for its own parameters. None if all columns share them."""
+
+    def obstacle(self, listing: Listing) -> str | None:
+        if listing.order == 1:
+            return None
+        columns = range(listing.width) if self.columns is None else self.columns
+        if self.form is None:
+            return f"nothing is known of {self.name}; pass commutes=True if k(gx, gy) = k(x, y)"
+        if not listing.is_isometry:
+            return "the group does not preserve distances"
+        if self.form is Form.DOT and not listing.fixes_origin:
+            return f"{self.name} reads inner products, and the group moves the origin"
+        if self.form is Form.PER_COLUMN and not listing.only_reorders_and_flips:
+            return f"{self.name} reads columns one by one, and the group blends them"
+        if self.columns is None and self.ties is None:
+            return None
+        labels = defaultdict(list)
+        for column, label in zip(columns, self.ties or [0] * len(columns), strict=True):
+            labels[column].append(label)
+        first_of_orbit: dict[int, int] = {}
+        for column, orbit in enumerate(listing.column_orbits.tolist()):
+            other = first_of_orbit.setdefault(orbit, column)
+            if len(labels[column]) != len(labels[other]):
+                return f"the group mixes columns {other} and {column}, which {self.name}'s active_dims separate"
+            if sorted(labels[column]) != sorted(labels[other]):
+                return (
+                    f"the group mixes columns {other} and {column}, which have separate lengthscales in "
+                    f"{self.name}; tie_lengthscales ties them"
+                )
+        return None
+
+
+@dataclass(frozen=True, eq=False)
+class Profiled(Expression):
+    """``scale * profile(s, theta)``, with ``s`` a squared distance or inner product that has ``weights``."""
+
+    structure: Structure
+    profile: Profile
+    weights: Tensor  # (..., 1, columns), or (..., 1, 1)
+    theta: Tensor  # (..., 1, 1)
+    scale: Tensor  # (..., 1, 1)
+
+    def dense(self, x1: Tensor, x2: Tensor) -> Tensor:
+        x1, x2 = select(self.structure.columns, x1, x2)
+        s = squared_distances(x1, x2, self.weights) if self.profile.radial else (x1 * self.weights) @ x2.mT
+        return self.scale * _Apply.apply(self.profile, s, self.theta)
+
+    def diagonal(self, x1: Tensor, x2: Tensor) -> Tensor:
+        x1, x2 = select(self.structure.columns, x1, x2)
+        s = (self.weights * ((x1 - x2).square() if self.profile.radial else x1 * x2)).sum(-1)
+        return self.scale[..., 0] * _Apply.apply(self.profile, s, self.theta[..., 0])
+
+    def obstacle(self, listing: Listing) -> str | None:
+        return self.structure.obstacle(listing)
+
+    def scaled(self, factor: Tensor) -> Expression:
+        return replace(self, scale=self.scale * factor)
+
+
+class _Apply(torch.autograd.Function):
+    """A profile with its own derivatives: autograd's, through a square root, are wrong at distance 0."""
+
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(profile: Profile, s: Tensor, theta: Tensor) -> Tensor:
+        return profile.function(s, theta, profile.degree)[0]
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+        ctx.profile, *tensors = inputs
+        ctx.save_for_backward(*tensors)
+        ctx.save_for_forward(*tensors)
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+        slopes = ctx.profile.function(*ctx.saved_tensors, ctx.profile.degree)[1:]
+        needs = ctx.needs_input_grad[1:]
+        return None, *(upstream * slope if need else None for slope, need in zip(slopes, needs, strict=True))
+
+    @staticmethod
+    def jvp(ctx: Any, _: None, d_s: Tensor, d_theta: Tensor) -> Tensor:
+        _value, slope, theta_slope = ctx.profile.function(*ctx.saved_tensors, ctx.profile.degree)
+        return slope * d_s + theta_slope * d_theta
+
+
+@dataclass(frozen=True, eq=False)
+class Opaque(Expression):
+    """A kernel that can only be called, as ``function(parameters, x1, x2, diagonal)``."""
+
+    structure: Structure
+    function: Callable[[tuple[Tensor, ...], Tensor, Tensor, bool], Tensor]
+    parameters: tuple[Tensor, ...]
+    batch: torch.Size
+    outputs_per_input: int
+    careful: bool = True
+    """Whether to make up for the digits that the function may lose on the blocks of a sum."""
+
+    def dense(self, x1: Tensor, x2: Tensor) -> Tensor:
+        if self.careful and self.structure.form in (Form.RADIAL, Form.PER_COLUMN):
+            centre = x1.detach().mean(-2, keepdim=True)
+            x1, x2 = on_both(lambda x: x - centre, x1, x2)
+        if self.careful and x1.dtype == torch.float32 and x1.device.type != "mps":
+            try:
+                doubled = tuple(parameter.double() for parameter in self.parameters)
+                return self.function(doubled, *on_both(Tensor.double, x1, x2), False).float()
+            except RuntimeError:  # it holds single-precision tensors of its own
+                pass
+        return self.function(self.parameters, x1, x2, False)
+
+    def diagonal(self, x1: Tensor, x2: Tensor) -> Tensor:
+        if x2 is x1:  # the only case in which GPyTorch promises a diagonal
+            return self.function(self.parameters, x1, x2, True)
+        blocks = zip(x1.split(128, dim=-2), x2.split(128, dim=-2), strict=True)
+        return torch.cat([self.dense(*block).diagonal(dim1=-2, dim2=-1) for block in blocks], dim=-1)
+
+    def obstacle(self, listing: Listing) -> str | None:
+        return self.structure.obstacle(listing)
+
+    @cached_property
+    def outputs(self) -> int:
+        return self.outputs_per_input
+
+    @cached_property
+    def batch_shape(self) -> torch.Size:
+        return self.batch

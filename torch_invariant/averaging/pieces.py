@@ -1,0 +1,85 @@
+"""Sums of small pieces, differentiable to any order, that hold one piece's graph at a time."""
+
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
+from itertools import islice
+from typing import Any
+
+import torch
+from torch import Tensor
+
+Contribution = tuple[int, Any, Tensor]  # which output, where in it, and what to add
+Piece = Callable[..., list[Contribution]]
+Pieces = Callable[[], Iterable[Piece]]
+
+
+def add_up(pieces: Pieces, shape: Sequence[int], *tensors: Tensor) -> Tensor:
+    """The sum of what each piece contributes when called with ``tensors``."""
+    if needs_plain_torch() or len(list(islice(pieces(), 2))) < 2:
+        return _add_up(pieces, [shape], tensors)[0]
+    return _Recomputed.apply(pieces, [shape], *tensors)[0]
+
+
+def add_up_gradients(
+    pieces: Pieces, tensors: Sequence[Tensor], needs: Sequence[bool], upstream: Sequence[Tensor]
+) -> list[Tensor | None]:
+    """The gradients of such a sum, which are again a sum of pieces."""
+    wanted = [number for number, need in enumerate(needs) if need]
+
+    def gradient_pieces() -> Iterable[Piece]:
+        return (partial(_gradient_piece, piece, len(tensors), wanted) for piece in pieces())
+
+    gradients = iter(_Recomputed.apply(gradient_pieces, [tensors[n].shape for n in wanted], *tensors, *upstream))
+    return [next(gradients) if need else None for need in needs]
+
+
+def needs_plain_torch() -> bool:
+    """Whether ``torch.func`` is tracing us. It cannot see into a recomputation or a compiled loop."""
+    return torch._C._are_functorch_transforms_active()
+
+
+def _add_up(pieces: Pieces, shapes: Sequence[Sequence[int]], tensors: Sequence[Tensor]) -> tuple[Tensor, ...]:
+    outputs: dict[int, Tensor] = {}
+    for piece in pieces():
+        for number, index, value in piece(*tensors):
+            if number not in outputs:
+                outputs[number] = value.new_zeros(shapes[number])
+            outputs[number][index] += value
+    return tuple(outputs[n] if n in outputs else tensors[0].new_zeros(shape) for n, shape in enumerate(shapes))
+
+
+def _gradient_piece(piece: Piece, count: int, wanted: list[int], *tensors: Tensor) -> list[Contribution]:
+    inputs, upstream = list(tensors[:count]), tensors[count:]
+    higher_order = torch.is_grad_enabled()
+    with torch.enable_grad():
+        for number in wanted:  # a node of its own, so that a tensor given twice is not counted twice
+            tensor = inputs[number]
+            attached = higher_order and tensor.requires_grad
+            inputs[number] = tensor.view_as(tensor) if attached else tensor.detach().requires_grad_()
+        parts = [(value, upstream[n][index]) for n, index, value in piece(*inputs) if value.requires_grad]
+        if not parts:
+            return []
+        gradients = torch.autograd.grad(
+            [value.expand_as(weight) for value, weight in parts],
+            [inputs[number] for number in wanted],
+            [weight for _, weight in parts],
+            create_graph=higher_order,
+            allow_unused=True,
+        )
+    return [(number, ..., gradient) for number, gradient in enumerate(gradients) if gradient is not None]
+
+
+class _Recomputed(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, pieces: Pieces, shapes: Sequence[Sequence[int]], *tensors: Tensor) -> tuple[Tensor, ...]:
+        ctx.pieces = pieces
+        ctx.save_for_backward(*tensors)
+        return _add_up(pieces, shapes, tensors)
+
+    @staticmethod
+    def backward(ctx: Any, *upstream: Tensor) -> tuple[Tensor | None, ...]:
+        return (
+            None,
+            None,
+            *add_up_gradients(ctx.pieces, ctx.saved_tensors, ctx.needs_input_grad[2:], upstream),
+        )
