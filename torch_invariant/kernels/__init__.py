@@ -1,0 +1,7 @@
+"""GPyTorch kernels: they check their input and return operators."""
+
+from .exact import ExactKernel
+from .invariant import InvariantKernel, ResidualKernel
+from .tying import tie_lengthscales
+
+__all__ = ["ExactKernel", "InvariantKernel", "ResidualKernel", "tie_lengthscales"]

@@ -1,0 +1,126 @@
+"""What all our kernels share: input checks, and the way from an expression to an operator."""
+
+from abc import abstractmethod
+from copy import deepcopy
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import torch
+from gpytorch.kernels import Kernel
+from torch import Tensor
+
+from ..averaging.expressions import Expression, Scaled, on_both, select
+from .prediction import ExactPrediction, KernelMatrix
+
+
+class WrappingKernel(Kernel):
+    """A kernel made from ``base_kernel``, evaluated as an expression and solved exactly."""
+
+    def __init__(self, base_kernel: Kernel, **kwargs: Any) -> None:
+        if not isinstance(base_kernel, Kernel):
+            raise TypeError(
+                f"Expected a GPyTorch kernel instance, such as MaternKernel(2.5), as the first argument; "
+                f"found {base_kernel!r}."
+            )
+        unknown = kwargs.keys() - {"active_dims", "batch_shape"}
+        if unknown:
+            raise TypeError(f"{type(self).__name__} takes no {sorted(unknown)}. Give those to the base kernel.")
+        super().__init__(**kwargs)
+        self.base_kernel = base_kernel
+
+    @abstractmethod
+    def expression(self, x: Tensor, **params: Any) -> Expression:
+        """This kernel at its present parameters, for inputs like ``x`` (after ``active_dims``)."""
+
+    def __call__(self, x1: Any, x2: Any = None, diag: bool = False, **params: Any) -> Any:
+        return self._evaluate(*self._read(x1, x2), diag, **params)
+
+    def forward(self, x1: Tensor, x2: Tensor, diag: bool = False, **params: Any) -> Any:
+        try:
+            return self._evaluate(*read_inputs(x1, x2, self), diag, **params)
+        except ValueError as error:
+            if diag:
+                raise
+            # Raising inside GPyTorch's lazy evaluation would erase the calling kernel's active_dims.
+            return KernelMatrix.of(
+                _Refused(error, x1.new_ones(*self.batch_shape, 1, 1), self.num_outputs_per_input(x1, x2)),
+                x1,
+                x2,
+            )
+
+    def batched_expression(self, x: Tensor, **params: Any) -> Expression:
+        expression = self.expression(x, **params)
+        return Scaled(x.new_ones(*self._batch_shape, 1, 1), expression) if self._batch_shape else expression
+
+    def num_outputs_per_input(self, x1: Tensor, x2: Tensor) -> int:
+        return self.base_kernel.num_outputs_per_input(x1, x2)
+
+    def prediction_strategy(self, *arguments: Any) -> ExactPrediction:
+        return ExactPrediction(*arguments)
+
+    def __getitem__(self, index: Any) -> Kernel:
+        if not self.batch_shape:
+            return self
+        # GPyTorch's own version would index active_dims as if it were a batch of values.
+        part = deepcopy(self)
+        part.base_kernel = self.base_kernel.expand_batch(self.batch_shape)[index]
+        part.batch_shape = torch.Size()
+        return part
+
+    def expand_batch(self, *sizes: Any) -> Kernel:
+        wider = deepcopy(self)
+        wider.base_kernel = self.base_kernel.expand_batch(sizes if isinstance(sizes[0], int) else sizes[0])
+        return wider
+
+    def _read(self, x1: Any, x2: Any) -> tuple[Tensor, Tensor]:
+        x1, x2 = read_inputs(x1, x1 if x2 is None else x2, self)
+        return select(active_columns(self, x1.shape[-1]), x1, x2)
+
+    def _evaluate(self, x1: Tensor, x2: Tensor, diag: bool, last_dim_is_batch: bool = False, **params: Any) -> Any:
+        if last_dim_is_batch:
+            raise ValueError("last_dim_is_batch is not supported: a group acts on whole rows, not single columns.")
+        operator = KernelMatrix.of(self.batched_expression(x1, **params), x1, x2)
+        return operator.diagonal() if diag else operator
+
+
+def read_inputs(x1: Any, x2: Any, kernel: Kernel) -> tuple[Tensor, Tensor]:
+    """Both inputs as floating-point matrices of one precision and width."""
+
+    def matrix(x: Any) -> Tensor:
+        x = x if isinstance(x, Tensor) else torch.tensor(x)
+        x = x if x.is_floating_point() else x.to(kernel.dtype)
+        return x[:, None] if x.dim() == 1 else x
+
+    x1, x2 = on_both(matrix, x1, x2)
+    if x1.shape[-1] != x2.shape[-1]:
+        raise ValueError(f"x1 and x2 must be equally wide; found {x1.shape[-1]} and {x2.shape[-1]} columns.")
+    dtype = torch.promote_types(x1.dtype, x2.dtype)
+    return on_both(lambda x: x.to(dtype), x1, x2)
+
+
+def active_columns(kernel: Kernel, width: int) -> list[int] | None:
+    if kernel.active_dims is None:
+        return None
+    columns = kernel.active_dims.reshape(-1).tolist()
+    if not columns or min(columns) < 0 or max(columns) >= width:
+        raise ValueError(
+            f"{type(kernel).__name__} has active_dims {columns}, but its input has columns 0 to {width - 1}."
+        )
+    return columns
+
+
+@dataclass(frozen=True, eq=False)
+class _Refused(Expression):
+    """Has the right shape, and raises as soon as it is used."""
+
+    error: Exception
+    ones: Tensor
+    outputs_per_input: int
+
+    def check_size(self, entries: int, device: torch.device) -> None:
+        raise self.error
+
+    @cached_property
+    def outputs(self) -> int:
+        return self.outputs_per_input

@@ -1,0 +1,143 @@
+"""Turns GPyTorch kernels into expressions. Classes count by exact type, since a subclass may change ``forward``."""
+
+import threading
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from gpytorch import kernels, settings
+from gpytorch.kernels import Kernel
+from linear_operator import to_dense
+from torch import Tensor
+
+from ..averaging import profiles
+from ..averaging.expressions import Constant, Expression, Product, Selected, Sum
+from ..averaging.leaves import Form, Opaque, Profiled, Structure
+from ..averaging.profiles import Profile
+from .base import WrappingKernel, active_columns
+from .tying import ties
+
+_FORMS = {
+    kernels.RBFKernel: Form.RADIAL,
+    kernels.MaternKernel: Form.RADIAL,
+    kernels.RQKernel: Form.RADIAL,
+    kernels.PiecewisePolynomialKernel: Form.RADIAL,
+    kernels.CosineKernel: Form.RADIAL,
+    kernels.LinearKernel: Form.DOT,
+    kernels.PolynomialKernel: Form.DOT,
+    kernels.PeriodicKernel: Form.PER_COLUMN,
+}
+_MATERN = {0.5: profiles.matern12, 1.5: profiles.matern32, 2.5: profiles.matern52}
+
+# Each gives a profile, the weights of the columns, and theta. ``read`` fetches a hyperparameter.
+Read = Callable[[str], Tensor]
+_PROFILES: dict[type, Callable[[Any, Read], tuple[Profile, Tensor | None, Tensor | None] | None]] = {
+    kernels.RBFKernel: lambda k, read: (Profile(profiles.rbf), read("lengthscale") ** -2, None),
+    kernels.MaternKernel: lambda k, read: (Profile(_MATERN[k.nu]), read("lengthscale") ** -2, None),
+    kernels.RQKernel: lambda k, read: (
+        Profile(profiles.rational_quadratic),
+        read("lengthscale") ** -2,
+        read("alpha"),
+    ),
+    kernels.LinearKernel: lambda k, read: (Profile(profiles.polynomial, False, 1), read("variance"), None),
+    kernels.PolynomialKernel: lambda k, read: (
+        (Profile(profiles.polynomial, False, int(k.power)), None, read("offset"))
+        if k.power >= 1 and k.power == int(k.power)
+        else None
+    ),
+}
+
+# functional_call swaps a module's parameters while it runs, so no other thread may read them meanwhile.
+_SWAPPING = threading.RLock()
+
+
+def describe(kernel: Kernel, x: Tensor, **params: Any) -> Expression:
+    """The kernel at its present parameters, in the precision and on the device of ``x``."""
+    with _SWAPPING:
+        return _describe(kernel, x, None, True, params)
+
+
+def as_opaque(kernel: Kernel, x: Tensor, structure: Structure, selects: bool, params: dict[str, Any]) -> Opaque:
+    with _SWAPPING:
+        named = dict(kernel.named_parameters())
+    outputs = kernel.num_outputs_per_input(x, x)
+    parameters = tuple(parameter.to(x.device, x.dtype) for parameter in named.values())
+    function = partial(_call, _Caller(kernel, selects, params), tuple(named))
+    return Opaque(structure, function, parameters, kernel.batch_shape, outputs)
+
+
+def _describe(kernel: Kernel, x: Tensor, given: list[int] | None, selects: bool, params: dict[str, Any]) -> Expression:
+    """``given`` are the columns of ``x`` that reach the kernel. It ``selects`` its active_dims among them, unless
+    a ScaleKernel has done that for it."""
+    width = x.shape[-1] if given is None else len(given)
+    active = active_columns(kernel, width) if selects else None
+    columns = given if active is None else active if given is None else [given[c] for c in active]
+    kind = type(kernel)
+
+    def read(name: str) -> Tensor:
+        return getattr(kernel, name).to(x.device, x.dtype)
+
+    if kind is kernels.ScaleKernel:
+        return _describe(kernel.base_kernel, x, columns, False, params).scaled(read("outputscale")[..., None, None])
+    if kind in (kernels.AdditiveKernel, kernels.ProductKernel):
+        parts = tuple(_describe(part, x, columns, True, params) for part in kernel.kernels)
+        return Sum(parts) if kind is kernels.AdditiveKernel else Product(parts)
+    if kind is kernels.ConstantKernel:
+        return Constant(read("constant")[..., None])
+    if isinstance(kernel, WrappingKernel) and kind.forward is WrappingKernel.forward:
+        return Selected(columns, kernel.batched_expression(x if columns is None else x[..., columns], **params))
+
+    width = width if columns is None else len(columns)
+    if kernel.ard_num_dims not in (None, width) and kind in _FORMS:
+        raise ValueError(f"{kind.__name__} has ard_num_dims={kernel.ard_num_dims}, but reads {width} columns.")
+    structure = _structure(kernel, columns)
+    described = _PROFILES[kind](kernel, read) if kind in _PROFILES else None
+    if described is None:
+        return Selected(given, as_opaque(kernel, x, structure, selects, params))
+    profile, weights, theta = described
+    one = x.new_ones(1, 1)
+    return Profiled(
+        structure,
+        profile,
+        one if weights is None else weights,
+        0 * one if theta is None else theta[..., None],
+        one,
+    )
+
+
+def _structure(kernel: Kernel, columns: list[int] | None) -> Structure:
+    # A multitask kernel calls its data kernel's forward directly, and reads the inputs nowhere else.
+    reader = kernel.data_covar_module if type(kernel) is kernels.MultitaskKernel else kernel
+    while type(reader) is kernels.ScaleKernel:
+        reader = reader.base_kernel
+    form = _FORMS.get(type(reader))
+    return Structure(type(reader).__name__, form, columns, ties(reader) if form else None)
+
+
+class _Caller(torch.nn.Module):
+    """Evaluates a kernel to the end, so that nothing lazy outlives the swap of its parameters."""
+
+    def __init__(self, kernel: Kernel, selects: bool, params: dict[str, Any]) -> None:
+        super().__init__()
+        self.kernel, self.selects, self.params = kernel, selects, params
+
+    def forward(self, x1: Tensor, x2: Tensor, diagonal: bool) -> Tensor:
+        with settings.lazily_evaluate_kernels(False):
+            call = self.kernel if self.selects else self.kernel.forward
+            values = to_dense(call(x1, x2, diag=diagonal, **self.params))
+        return values.to(x1.dtype)
+
+
+def _call(
+    caller: _Caller,
+    names: tuple[str, ...],
+    parameters: tuple[Tensor, ...],
+    x1: Tensor,
+    x2: Tensor,
+    diagonal: bool,
+) -> Tensor:
+    with _SWAPPING:
+        buffers = {name: b.to(x1.device, x1.dtype) for name, b in caller.named_buffers() if b.is_floating_point()}
+        state = {f"kernel.{name}": parameter for name, parameter in zip(names, parameters, strict=True)}
+        return torch.func.functional_call(caller, state | buffers, (x1, x2, diagonal))

@@ -1,0 +1,40 @@
+"""Our solvers for any kernel."""
+
+from typing import Any
+
+from gpytorch.kernels import Kernel
+from torch import Tensor
+
+from ..averaging.expressions import Expression
+from ..averaging.methods import unaveraged
+from .base import WrappingKernel, read_inputs
+from .describe import describe
+from .prediction import KernelMatrix
+
+
+class ExactKernel(WrappingKernel):
+    """The same kernel, with Cholesky's likelihood, means and variances at every size.
+
+    Above 800 points GPyTorch turns to loose iterative solves. Our kernels prevent that by themselves, also
+    under ``ScaleKernel``, but GPyTorch's sums and products give them no say. Wrap the whole kernel then.
+
+    >>> from gpytorch.kernels import LinearKernel, RBFKernel
+    >>> from torch_invariant import InvariantKernel, groups
+    >>> kernel = ExactKernel(LinearKernel() + InvariantKernel(RBFKernel(), groups.Symmetric(3)))
+    """
+
+    def __init__(self, kernel: Kernel, **kwargs: Any) -> None:
+        super().__init__(kernel, **kwargs)
+
+    def expression(self, x: Tensor, **params: Any) -> Expression:
+        return _expression(self.base_kernel, x, params)
+
+
+def exact_covariance(kernel: Kernel, x1: Tensor, x2: Tensor) -> KernelMatrix:
+    """What ``ExactKernel(kernel)(x1, x2)`` returns, for models that keep their kernel unwrapped."""
+    x1, x2 = read_inputs(x1, x2, kernel)
+    return KernelMatrix.of(_expression(kernel, x1, {}), x1, x2)
+
+
+def _expression(kernel: Kernel, x: Tensor, params: dict[str, Any]) -> Expression:
+    return unaveraged(describe(kernel, x, **params), x.shape[-1])

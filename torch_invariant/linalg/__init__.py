@@ -1,0 +1,1 @@
+"""Lazy operators whose solves are exact, whatever GPyTorch's settings say."""

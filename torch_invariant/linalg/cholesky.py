@@ -1,0 +1,123 @@
+"""The Cholesky solver: factor once, solve often."""
+
+import warnings
+from dataclasses import dataclass
+from typing import Any
+
+import psutil
+import torch
+from linear_operator.utils.errors import NanError, NotPSDError
+from linear_operator.utils.warnings import NumericalWarning
+from torch import Tensor
+
+from ..averaging.pieces import needs_plain_torch
+
+_MATRICES_HELD = 5  # the kernel matrix, its derivative, the factor, the inverse and one to spare
+_QUIET_JITTER = 1e3  # in units of rounding error
+_MAX_JITTER = {torch.float64: 1e-6, torch.float32: 1e-3}
+
+
+@dataclass(frozen=True)
+class Cholesky:
+    """A lower factor of a positive semi-definite matrix."""
+
+    factor: Tensor
+
+    @classmethod
+    def of(cls, matrix: Tensor, diagonal: Tensor | None = None) -> "Cholesky":
+        """Factor ``matrix + diag(diagonal)``.
+
+        A singular matrix, as from two noise-free points in one orbit, gets the least jitter that works. Jitter
+        is relative to the diagonal, which can be tiny for an average over a large group.
+        """
+        shift = matrix.new_zeros(matrix.shape[:-1]) if diagonal is None else diagonal.expand(matrix.shape[:-1])
+        factor, failed = _attempt(matrix, shift)
+        if not failed.any():
+            return cls(factor)
+        if not (matrix.isfinite().all() and shift.isfinite().all()):
+            raise NanError("The covariance holds NaN or infinity. Check the inputs and the hyperparameters.")
+        limits = torch.finfo(matrix.dtype)
+        size = (matrix.diagonal(dim1=-2, dim2=-1) + shift).detach().mean(-1, keepdim=True).clamp_min(limits.tiny**0.5)
+        jitter, extra = limits.eps, torch.zeros_like(size)
+        while failed.any():
+            jitter *= 10
+            if jitter > _MAX_JITTER[matrix.dtype] * 10:
+                raise NotPSDError(
+                    "The covariance is not positive semi-definite, even with jitter. Check that the base "
+                    "kernel is valid for inputs of this width, raise the noise, or work in float64."
+                )
+            extra = torch.where(failed[..., None], jitter * size, extra)
+            factor, failed = _attempt(matrix, shift + extra)
+        if jitter > _QUIET_JITTER * limits.eps:
+            message = f"Added {jitter:.0e} of its diagonal to a covariance that was singular. Raise the noise."
+            warnings.warn(message, NumericalWarning, stacklevel=2)
+        return cls(factor)
+
+    def whiten(self, right: Tensor) -> Tensor:
+        """``L⁻¹ right``."""
+        if self.factor.dim() == 2 and right.dim() > 2:  # torch would copy the factor for each batch
+            columns = right.movedim(-2, 0)
+            return self.whiten(columns.flatten(1)).reshape(columns.shape).movedim(0, -2)
+        return torch.linalg.solve_triangular(self.factor, right, upper=False)
+
+    def solve(self, right: Tensor) -> Tensor:
+        return torch.linalg.solve_triangular(self.factor.mT, self.whiten(right), upper=True)
+
+    def logdet(self) -> Tensor:
+        return 2 * self.factor.diagonal(dim1=-2, dim2=-1).log().sum(-1)
+
+    def inverse(self) -> Tensor:
+        return torch.cholesky_inverse(self.factor).mT
+
+
+def inv_quad_logdet(matrix: Tensor, diagonal: Tensor, right: Tensor) -> tuple[Tensor, Tensor]:
+    """``rᵀA⁻¹r`` for each column ``r`` of ``right``, and ``log det A``, for ``A = matrix + diag(diagonal)``."""
+    if needs_plain_torch():
+        solver = Cholesky.of(matrix, diagonal)
+        return solver.whiten(right).square().sum(-2), solver.logdet()
+    return _InvQuadLogdet.apply(matrix, diagonal, right)
+
+
+def check_memory(shape: torch.Size, dtype: torch.dtype, device: torch.device) -> None:
+    """Refuse a factorisation that the machine cannot hold, before any of it is computed."""
+    needed = _MATRICES_HELD * shape.numel() * dtype.itemsize
+    if device.type == "cpu" and needed > 1 << 30 and needed > (present := psutil.virtual_memory().total):
+        raise MemoryError(
+            f"An exact solve with {shape[-1]:,} points needs about {needed / 1e9:,.0f} GB, and this machine has "
+            f"{present / 1e9:,.0f} GB. Use at most {int(shape[-1] * (present / needed) ** 0.5):,} points."
+        )
+
+
+def _attempt(matrix: Tensor, shift: Tensor) -> tuple[Tensor, Tensor]:
+    shifted = matrix.clone(memory_format=torch.contiguous_format)
+    shifted.diagonal(dim1=-2, dim2=-1).add_(shift)
+    if shifted.requires_grad or needs_plain_torch():
+        factor, info = torch.linalg.cholesky_ex(shifted)
+    else:  # the transpose is in LAPACK's order, so this works in place
+        info = shifted.new_empty(shifted.shape[:-2], dtype=torch.int32)
+        factor, info = torch.linalg.cholesky_ex(shifted.mT, out=(shifted.mT, info))
+    return factor, (info != 0) | ~factor.diagonal(dim1=-2, dim2=-1).isfinite().all(-1)
+
+
+class _InvQuadLogdet(torch.autograd.Function):
+    """The gradient is ``A⁻¹ - ααᵀ``, up to factors: a third of the work of autograd's way through Cholesky."""
+
+    @staticmethod
+    def forward(ctx: Any, matrix: Tensor, diagonal: Tensor, right: Tensor) -> tuple[Tensor, Tensor]:
+        solver = Cholesky.of(matrix, diagonal)
+        ctx.save_for_backward(matrix, diagonal, right, solver.factor)
+        return solver.whiten(right).square().sum(-2), solver.logdet()
+
+    @staticmethod
+    def backward(ctx: Any, d_quad: Tensor, d_logdet: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        matrix, diagonal, right, factor = ctx.saved_tensors
+        higher_order = torch.is_grad_enabled()
+        solver = Cholesky.of(matrix, diagonal) if higher_order else Cholesky(factor)
+        solution = solver.solve(right)
+        weighted = solution * d_quad[..., None, :]
+        if higher_order or right.dim() > 2:
+            outer = (weighted @ solution.mT).sum_to_size(matrix.shape)
+            d_matrix = solver.inverse() * d_logdet[..., None, None] - outer
+        else:
+            d_matrix = solver.inverse().mul_(d_logdet).addmm_(weighted, solution.mT, alpha=-1)
+        return d_matrix, d_matrix.diagonal(dim1=-2, dim2=-1), 2 * weighted
