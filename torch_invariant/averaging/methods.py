@@ -29,11 +29,11 @@ def average(
     """
     if isinstance(kernel, Constant):
         return kernel
+    if left or right:
+        listing.check_listable()
     obstacle = kernel.obstacle(listing)
     if isinstance(kernel, Sum) and not (declared and obstacle):
         return kernel.rebuilt(lambda part: average(part, listing, left=left, right=right, alone=False))
-    if left or right:
-        listing.check_listable()
     if obstacle is None or declared:
         # Moving one input is then as good as moving the other, or both.
         left, right, symmetric = False, left or right, True

@@ -14,10 +14,13 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy import sparse
 
+from .sifting import sifted_order
+
 Table = NDArray[np.int64]
 Matrix = NDArray[np.float64]
 
 ROUNDING = 1e-11
+MAX_ORDER = 10_000_000
 
 
 @dataclass(frozen=True, eq=False)
@@ -66,7 +69,9 @@ class Action:
         return [np.array([element.array_form for element in level.values()]) for level in chain]
 
     def order(self) -> int:
-        return int(self._sympy_group.order())
+        """Proved by SymPy for any group that can be listed."""
+        order = sifted_order(self.generators)
+        return order if order > MAX_ORDER else int(self._sympy_group.order())
 
     @cached_property
     def _sympy_group(self) -> Any:

@@ -59,7 +59,7 @@ class Group(ABC):
         """The group as it acts on inputs of ``width`` columns."""
         listings = vars(self)["_listings"]
         if width not in listings:
-            listings[width] = Listing(self, self._action.embed(self._positions(width), width))
+            listings[width] = Listing(self, self._positions(width), width)
         return listings[width]
 
     def orbit(self, x: Tensor) -> Tensor:
@@ -97,6 +97,9 @@ class Group(ABC):
         return self
 
     def __setattr__(self, name: str, value: object) -> None:
+        raise AttributeError("A group is immutable. Make a new one instead.")
+
+    def __delattr__(self, name: str) -> None:
         raise AttributeError("A group is immutable. Make a new one instead.")
 
     def __repr__(self) -> str:

@@ -11,23 +11,20 @@ import torch
 from scipy import sparse
 from torch import Tensor
 
-from .action import ROUNDING, Action, Embedding, Matrix, Table
+from .action import MAX_ORDER, ROUNDING, Action, Embedding, Matrix, Table
 
 if TYPE_CHECKING:
     from .group import Group
 
-MAX_ORDER = 10_000_000
+MAX_ORBIT_ENTRIES = 2_000_000_000
 _KEPT_ENTRIES = 1 << 20
 
 
 class Listing:
     """Elements are rows of an integer table: image ``g`` of ``x`` is ``readings(x)[table[g]]``."""
 
-    def __init__(self, group: "Group", embedding: Embedding) -> None:
-        self.group = group
-        self._embedding = embedding
-        self._action = Action(embedding.widen(group._action.generators), embedding.extras)
-        self.width = self._action.width
+    def __init__(self, group: "Group", positions: list[int], width: int) -> None:
+        self.group, self.width, self._positions = group, width, positions
 
     def __reduce__(self) -> tuple[Any, ...]:
         return self.group.on, (self.width,)
@@ -37,11 +34,13 @@ class Listing:
         return self.group.order
 
     def check_listable(self) -> None:
-        if self.order > MAX_ORDER:
+        limit = min(MAX_ORDER, MAX_ORBIT_ENTRIES // max(1, self.width))
+        if self.order > limit:
             raise ValueError(
                 f"{self.group!r} has order {spell_count(self.order)}, and a sum over it would not finish: the "
-                f"limit is {MAX_ORDER:,} elements. Use a subgroup (such as Cyclic, or Symmetric on fewer "
-                "columns), or give a plain kernel features that are already invariant, such as sorted columns."
+                f"limit is {limit:,} elements on {self.width:,} columns. Use a subgroup (such as Cyclic, or "
+                "Symmetric on fewer columns), or give a plain kernel features that are already invariant, such as "
+                "sorted columns."
             )
 
     def elements(self, start: int, stop: int) -> Table:
@@ -100,6 +99,15 @@ class Listing:
     @cached_property
     def fixes_origin(self) -> bool:
         return not self._extras[:, -1].any()
+
+    @cached_property
+    def _embedding(self) -> Embedding:
+        """Made on demand: a group that is too large to sum over can take gigabytes even for its generators."""
+        return self.group._action.embed(self._positions, self.width)
+
+    @cached_property
+    def _action(self) -> Action:
+        return Action(self._embedding.widen(self.group._action.generators), self._embedding.extras)
 
     @cached_property
     def _matrices(self) -> list[sparse.csr_array]:

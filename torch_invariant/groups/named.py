@@ -100,7 +100,10 @@ class SignFlips(_OfBlocks):
 
     def __init__(self, columns: Columns, center: float | Sequence[float] = 0) -> None:
         blocks = read_blocks(columns)
-        centers = np.array(plain(center), dtype=float).ravel()
+        try:
+            centers = np.array(plain(center), dtype=float).ravel()
+        except (TypeError, ValueError):
+            centers = np.empty(0)
         if len(centers) not in (1, len(flatten(blocks))) or not np.isfinite(centers).all():
             raise ValueError(
                 f"center must be one finite number, or one for each of the {len(flatten(blocks))} columns; "

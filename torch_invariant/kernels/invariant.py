@@ -33,6 +33,7 @@ class _GroupKernel(WrappingKernel):
 
     def _describe_base(self, x: Tensor, params: dict[str, Any]) -> tuple[Expression, Listing]:
         listing = self.group.on(x.shape[-1])
+        listing.check_listable()
         base = describe(self.base_kernel, x, **params)
         if self.commutes and base.obstacle(listing):
             self._probe(x, listing, params)
