@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from ..groups.listing import Listing
-from .distances import squared_distances
+from .distances import centre_of, squared_distances
 from .expressions import Expression, on_both, select
 from .profiles import Profile
 
@@ -133,7 +133,7 @@ class Opaque(Expression):
 
     def dense(self, x1: Tensor, x2: Tensor) -> Tensor:
         if self.careful and self.structure.form in (Form.RADIAL, Form.PER_COLUMN):
-            centre = x1.detach().mean(-2, keepdim=True)
+            centre = centre_of(x1)
             x1, x2 = on_both(lambda x: x - centre, x1, x2)
         if self.careful and x1.dtype == torch.float32 and x1.device.type != "mps":
             try:

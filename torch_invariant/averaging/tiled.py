@@ -15,6 +15,7 @@ from .leaves import Form, Opaque
 from .pieces import Contribution, Piece, add_up
 
 MAX_TILED_TERMS = 2e10
+TERM_WIDTH = 40  # on wider inputs the cost of a term grows with the width
 
 _CPU_TERMS = 1 << 17
 _CPU_NUMBERS = 1 << 21  # for kernels that may hold a number for each term and column
@@ -54,12 +55,13 @@ class TiledAverage(Expression):
 
     def check_size(self, entries: int, device: torch.device) -> None:
         self.inner.check_size(entries * self.terms, device)
-        limit = self._max_terms(device)
+        limit = self._max_terms(device) / max(1, self.right.listing.width / TERM_WIDTH)
         if self.terms > 1 and entries * self.terms > limit:
             raise ValueError(
                 f"A {self._kind} over {self.right.listing.group!r}, of order {self.right.listing.order:,}, for "
                 f"{entries:,} entries has {spell_count(entries * self.terms)} terms and would not finish: the "
-                f"limit for this base is {limit:.0e}. Use fewer points or a subgroup. Method: {self.method(device)}."
+                f"limit for this base and width is {limit:.0e}. Use fewer points or a subgroup. "
+                f"Method: {self.method(device)}."
             )
 
     @property

@@ -50,7 +50,7 @@ def _close(maps: Matrix, tolerance: float) -> tuple[Matrix, np.ndarray]:
         frontier, done = readings[done:count], count
         for generator, images in zip(generators, frontier @ maps, strict=True):
             for image, key in zip(images, images @ direction, strict=True):
-                near = np.flatnonzero(np.abs(keys[:count] - key) <= tolerance)
+                near = np.flatnonzero(np.abs(keys[:count] - key) <= tolerance).tolist()
                 same = [index for index in near if np.abs(readings[index] - image).max() <= tolerance]
                 if not same:
                     if count == len(readings) or np.abs(image).max() > 1 / tolerance:

@@ -1,6 +1,7 @@
 """What all our kernels share: input checks, and the way from an expression to an operator."""
 
 from abc import abstractmethod
+from collections.abc import Callable
 from copy import deepcopy
 from dataclasses import dataclass
 from functools import cached_property
@@ -16,6 +17,9 @@ from .prediction import ExactPrediction, KernelMatrix
 
 class WrappingKernel(Kernel):
     """A kernel made from ``base_kernel``, evaluated as an expression and solved exactly."""
+
+    same_values = False
+    """Whether this very class, not a subclass, has the values of its base."""
 
     def __init__(self, base_kernel: Kernel, **kwargs: Any) -> None:
         if not isinstance(base_kernel, Kernel):
@@ -39,7 +43,7 @@ class WrappingKernel(Kernel):
     def forward(self, x1: Tensor, x2: Tensor, diag: bool = False, **params: Any) -> Any:
         try:
             return self._evaluate(*read_inputs(x1, x2, self), diag, **params)
-        except ValueError as error:
+        except Exception as error:
             if diag:
                 raise
             # Raising inside GPyTorch's lazy evaluation would erase the calling kernel's active_dims.
@@ -49,8 +53,8 @@ class WrappingKernel(Kernel):
                 x2,
             )
 
-    def batched_expression(self, x: Tensor, **params: Any) -> Expression:
-        expression = self.expression(x, **params)
+    def batched(self, expression: Expression, x: Tensor) -> Expression:
+        """The expression, repeated over this kernel's own ``batch_shape``."""
         return Scaled(x.new_ones(*self._batch_shape, 1, 1), expression) if self._batch_shape else expression
 
     def num_outputs_per_input(self, x1: Tensor, x2: Tensor) -> int:
@@ -60,18 +64,24 @@ class WrappingKernel(Kernel):
         return ExactPrediction(*arguments)
 
     def __getitem__(self, index: Any) -> Kernel:
-        if not self.batch_shape:
-            return self
-        # GPyTorch's own version would index active_dims as if it were a batch of values.
-        part = deepcopy(self)
-        part.base_kernel = self.base_kernel.expand_batch(self.batch_shape)[index]
-        part.batch_shape = torch.Size()
-        return part
+        return self._rebatched(lambda members: members[index]) if self.batch_shape else self
 
     def expand_batch(self, *sizes: Any) -> Kernel:
-        wider = deepcopy(self)
-        wider.base_kernel = self.base_kernel.expand_batch(sizes if isinstance(sizes[0], int) else sizes[0])
-        return wider
+        return self._rebatched(lambda members: members.expand(*sizes))
+
+    def _rebatched(self, choose: Callable[[Tensor], Tensor]) -> Kernel:
+        """A copy with chosen members of the batch. GPyTorch's own way treats ``active_dims`` as a batch of values."""
+        whole, copy = self.batch_shape, deepcopy(self)
+        members = choose(torch.arange(whole.numel()).reshape(whole))
+        for kernel, dims in [(part, len(part.batch_shape)) for part in copy.modules() if isinstance(part, Kernel)]:
+            if not dims and members.dim() <= len(whole):  # shared by the batch, and can stay so
+                continue
+            for name, values in (*kernel.named_parameters(recurse=False), *kernel.named_buffers(recurse=False)):
+                if name != "active_dims":
+                    shape = values.shape[dims:]
+                    values.data = values.data.expand(whole + shape).reshape(whole.numel(), *shape)[members]
+            kernel.batch_shape = members.shape
+        return copy
 
     def _read(self, x1: Any, x2: Any) -> tuple[Tensor, Tensor]:
         x1, x2 = read_inputs(x1, x1 if x2 is None else x2, self)
@@ -80,7 +90,7 @@ class WrappingKernel(Kernel):
     def _evaluate(self, x1: Tensor, x2: Tensor, diag: bool, last_dim_is_batch: bool = False, **params: Any) -> Any:
         if last_dim_is_batch:
             raise ValueError("last_dim_is_batch is not supported: a group acts on whole rows, not single columns.")
-        operator = KernelMatrix.of(self.batched_expression(x1, **params), x1, x2)
+        operator = KernelMatrix.of(self.batched(self.expression(x1, **params), x1), x1, x2)
         return operator.diagonal() if diag else operator
 
 

@@ -1,5 +1,6 @@
 """Turns GPyTorch kernels into expressions. Classes count by exact type, since a subclass may change ``forward``."""
 
+import math
 import threading
 from collections.abc import Callable
 from functools import partial
@@ -12,7 +13,7 @@ from linear_operator import to_dense
 from torch import Tensor
 
 from ..averaging import profiles
-from ..averaging.expressions import Constant, Expression, Product, Selected, Sum
+from ..averaging.expressions import Constant, Expression, Product, Selected, Sum, select
 from ..averaging.leaves import Form, Opaque, Profiled, Structure
 from ..averaging.profiles import Profile
 from .base import WrappingKernel, active_columns
@@ -62,7 +63,8 @@ def as_opaque(kernel: Kernel, x: Tensor, structure: Structure, selects: bool, pa
     with _SWAPPING:
         named = dict(kernel.named_parameters())
     outputs = kernel.num_outputs_per_input(x, x)
-    parameters = tuple(parameter.to(x.device, x.dtype) for parameter in named.values())
+    # Copies, since the call may come after the kernel's parameters have changed in place.
+    parameters = tuple(parameter.to(x.device, x.dtype, copy=True) for parameter in named.values())
     function = partial(_call, _Caller(kernel, selects, params), tuple(named))
     return Opaque(structure, function, parameters, kernel.batch_shape, outputs)
 
@@ -86,12 +88,17 @@ def _describe(kernel: Kernel, x: Tensor, given: list[int] | None, selects: bool,
     if kind is kernels.ConstantKernel:
         return Constant(read("constant")[..., None])
     if isinstance(kernel, WrappingKernel) and kind.forward is WrappingKernel.forward:
-        return Selected(columns, kernel.batched_expression(x if columns is None else x[..., columns], **params))
+        if vars(kind).get("same_values"):  # looked through, so that the base's structure refers to our columns
+            return kernel.batched(_describe(kernel.base_kernel, x, columns, True, params), x)
+        return Selected(columns, kernel.batched(kernel.expression(select(columns, x, x)[0], **params), x))
 
     width = width if columns is None else len(columns)
     if kernel.ard_num_dims not in (None, width) and kind in _FORMS:
         raise ValueError(f"{kind.__name__} has ard_num_dims={kernel.ard_num_dims}, but reads {width} columns.")
     structure = _structure(kernel, columns)
+    if kind is kernels.PeriodicKernel:
+        parameters = read("lengthscale"), read("period_length")
+        return Selected(columns, Opaque(structure, _periodic, parameters, kernel.batch_shape, 1))
     described = _PROFILES[kind](kernel, read) if kind in _PROFILES else None
     if described is None:
         return Selected(given, as_opaque(kernel, x, structure, selects, params))
@@ -113,6 +120,15 @@ def _structure(kernel: Kernel, columns: list[int] | None) -> Structure:
         reader = reader.base_kernel
     form = _FORMS.get(type(reader))
     return Structure(type(reader).__name__, form, columns, ties(reader) if form else None)
+
+
+def _periodic(parameters: tuple[Tensor, ...], x1: Tensor, x2: Tensor, diagonal: bool) -> Tensor:
+    """GPyTorch's formula, without its detour through distances, which have no second derivative."""
+    lengthscale, period = (parameter.mT for parameter in parameters)
+    a, b = (x.mT.contiguous() * (math.pi / period) for x in (x1, x2))
+    if diagonal:
+        return ((a - b).sin().square() * (-2 / lengthscale)).sum(-2).exp()
+    return ((a[..., :, None] - b[..., None, :]).sin().square() * (-2 / lengthscale[..., None])).sum(-3).exp()
 
 
 class _Caller(torch.nn.Module):
@@ -140,4 +156,8 @@ def _call(
     with _SWAPPING:
         buffers = {name: b.to(x1.device, x1.dtype) for name, b in caller.named_buffers() if b.is_floating_point()}
         state = {f"kernel.{name}": parameter for name, parameter in zip(names, parameters, strict=True)}
-        return torch.func.functional_call(caller, state | buffers, (x1, x2, diagonal))
+        values = torch.func.functional_call(caller, state | buffers, (x1, x2, diagonal))
+        for name, buffer in caller.named_buffers():
+            if buffer.is_floating_point() and name not in buffers:  # made on first use, in this call's precision
+                buffer.data = buffer.data.to(next(caller.parameters(), buffer).dtype)
+        return values

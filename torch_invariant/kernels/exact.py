@@ -23,6 +23,8 @@ class ExactKernel(WrappingKernel):
     >>> kernel = ExactKernel(LinearKernel() + InvariantKernel(RBFKernel(), groups.Symmetric(3)))
     """
 
+    same_values = True
+
     def __init__(self, kernel: Kernel, **kwargs: Any) -> None:
         super().__init__(kernel, **kwargs)
 

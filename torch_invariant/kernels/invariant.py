@@ -35,7 +35,7 @@ class _GroupKernel(WrappingKernel):
         listing = self.group.on(x.shape[-1])
         listing.check_listable()
         base = describe(self.base_kernel, x, **params)
-        if self.commutes and base.obstacle(listing):
+        if self.commutes and x.numel() and base.obstacle(listing):
             self._probe(x, listing, params)
         return base, listing
 

@@ -29,7 +29,8 @@ class Tied(Interval):
         self.lower_bound, self.upper_bound = untied.lower_bound, untied.upper_bound
 
     def transform(self, tensor: Tensor) -> Tensor:
-        return self.untied.transform(tensor[..., self.labels] if _has_columns(tensor) else tensor)
+        spreads = tensor.shape[-1:] == (max(self.labels) + 1,)  # a setter may give one value for all
+        return self.untied.transform(tensor[..., self.labels] if spreads else tensor)
 
     def inverse_transform(self, transformed_tensor: Tensor) -> Tensor:
         """Unequal values within a tie are replaced by their mean."""

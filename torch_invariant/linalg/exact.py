@@ -70,6 +70,15 @@ class ExactSolves(LinearOperator):
             return super().__add__(other)
         return ExactSum(*(self.linear_ops if isinstance(self, ExactSum) else [self]), other)
 
+    def __getitem__(self, index: Any) -> Any:
+        # linear_operator takes row or column -1 for the empty slice -1:0.
+        items = list(index) if isinstance(index, tuple) else [index]
+        ellipsis = next((place for place, item in enumerate(items) if item is ...), len(items))
+        for place, item in enumerate(items):
+            if isinstance(item, int) and item == -1:
+                items[place] = self.shape[place if place < ellipsis else place - len(items)] - 1
+        return LinearOperator.__getitem__(self, tuple(items))
+
     def _mul_matrix(self, other: LinearOperator) -> LinearOperator:
         return ExactDense(self.to_dense() * to_dense(other))
 

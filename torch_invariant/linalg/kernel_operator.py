@@ -38,6 +38,8 @@ class KernelOperator(ByDense):
     def to_dense(self) -> Tensor:
         x1, x2 = self._inputs()
         self.check_size()
+        if not self.numel():  # on which some base kernels fail
+            return x1.new_zeros(self.shape)
         return self.expression.dense(x1, x2).expand(self.shape)
 
     def check_size(self) -> None:
@@ -48,6 +50,12 @@ class KernelOperator(ByDense):
     def matmul(self, other: Any) -> Any:
         # linear_operator's own product has no second derivative.
         return self._matmul(other) if isinstance(other, Tensor) else super().matmul(other)
+
+    def mul(self, other: Any) -> LinearOperator:
+        # linear_operator goes dense for factors with a wider batch than ours, as a ScaleKernel may have.
+        if isinstance(other, Tensor) and other.shape[-2:] == (1, 1):
+            return self._mul_constant(other[..., 0, 0])
+        return super().mul(other)
 
     def row_blocks(self) -> list[slice]:
         """Runs of rows that are small enough to hold."""
@@ -78,6 +86,8 @@ class KernelOperator(ByDense):
 
     def _diagonal(self) -> Tensor:
         self.expression.check_size(self.batch_shape.numel() * self.x1.shape[-2], self.device)
+        if not self.numel():
+            return self.x1.new_zeros(self.shape[:-1])
         return self.expression.diagonal(*self._inputs()).expand(self.shape[:-1]).contiguous()
 
     def _transpose_nonbatch(self) -> LinearOperator:

@@ -109,8 +109,8 @@ class _Fused(torch.autograd.Function):
             flat = gradient.reshape(-1, *gradient.shape[-2:]).contiguous().numpy(force=True)
             d_y, *d_parameters = map(torch.from_numpy, average.problem(x, y, triangle).gradients(flat, with_y))
             batch, listing = upstream.shape[:-2], average.left.listing
-            d_y = listing.readings_backward(d_y).reshape(*batch, *y.shape[-2:]) if with_y else None
-            return [d_y, *(part.to(y.dtype).reshape(*batch, 1, -1) for part in d_parameters)]
+            d_points = listing.readings_backward(d_y).reshape(*batch, *y.shape[-2:]) if with_y else None
+            return [d_points, *(part.to(y.dtype).reshape(*batch, 1, -1) for part in d_parameters)]
 
         # The loop gives the gradient of the points in its lanes, so x1 takes a pass with the roles exchanged.
         d_x1 = d_x2 = None

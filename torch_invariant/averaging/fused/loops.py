@@ -132,7 +132,8 @@ def _pack_columns(work: Scratch, y: Array, element: Array, weights: Array, radia
         return
     _clear(work.column_norms, blocks)
     for k in range(width):
-        work.centre[k] = total(load(work.columns, k)) / lanes if radial else 0.0
+        mean = total(load(work.columns, k)) / lanes
+        work.centre[k] = mean if radial and np.isfinite(mean) else 0.0  # one bad row must not spoil the others
         for block in range(blocks):
             centred = load(work.columns, block * width + k) - work.centre[k]
             store(work.weighted_columns, block * width + k, centred * weights[k])
