@@ -74,8 +74,10 @@ def assert_same_gradients(found, expected, leaves, tolerance=1e-9):
     found, leaves = to_dense(found), list(leaves)
     assert_close(found, expected, tolerance / 10)
     weights = torch.randn_like(expected)
+    # The zero gives a constant a graph.
     ours, theirs = (
-        torch.autograd.grad((values * weights).sum(), leaves, materialize_grads=True) for values in (found, expected)
+        torch.autograd.grad((values * weights).sum() + 0 * leaves[0].sum(), leaves, materialize_grads=True)
+        for values in (found, expected)
     )
     for mine, right in zip(ours, theirs, strict=True):
         assert_close(mine, right, tolerance)
@@ -192,9 +194,13 @@ BASES = {
     "own": (lambda d, g: OwnKernel(d), [TILED_2]),
     "own-radial": (lambda d, g: OwnRadialKernel(), [TILED_2]),
     "subclass": (lambda d, g: WarpedRBF(), [TILED_2]),
+    "features": (lambda d, g: gk.RFFKernel(4, num_dims=d), [TILED_2]),
+    "deltas": (lambda d, g: gk.SpectralDeltaKernel(d, num_deltas=3), [TILED_2]),
+    "coregional": (lambda d, g: gk.LCMKernel([gk.RBFKernel(), gk.MaternKernel()], num_tasks=2), [TILED_2]),
     "multitask": (lambda d, g: gk.MultitaskKernel(gk.RBFKernel(), num_tasks=2), [TILED_1]),
     "multitask-ard": (lambda d, g: gk.MultitaskKernel(gk.RBFKernel(ard_num_dims=d), num_tasks=2), [TILED_2]),
     "nested": (lambda d, g: ti.InvariantKernel(gk.RBFKernel(), groups.Symmetric([2, 3])), [TILED_2, FUSED_1]),
+    "exact-opaque": (lambda d, g: ti.ExactKernel(gk.PiecewisePolynomialKernel(), active_dims=[0, 3]), [TILED_2]),
     "exact": (lambda d, g: ti.ExactKernel(gk.RBFKernel()), [FUSED_1]),
     "exact-active": (lambda d, g: ti.ExactKernel(gk.PeriodicKernel(), active_dims=[0, 3]), [TILED_2]),
 }

@@ -1,0 +1,162 @@
+"""The compiled loops against the plain sum, at sizes that straddle their lanes, panels and tiles."""
+
+import copy
+import math
+
+import numpy as np
+import pytest
+import torch
+from gpytorch import kernels as gk
+from oracle import (
+    FUSED_1,
+    FUSED_2,
+    PROFILES,
+    assert_close,
+    assert_same_gradients,
+    double_sum,
+    methods,
+    perturbed,
+    points,
+)
+
+from torch_invariant import InvariantKernel, groups
+from torch_invariant.averaging.distances import NARROW
+from torch_invariant.averaging.fused import launch
+from torch_invariant.averaging.fused.lanes import lane_count
+from torch_invariant.averaging.fused.loops import PANEL
+
+LANES = lane_count(np.float64)
+each_profile = pytest.mark.parametrize("profile", PROFILES)
+narrow_and_wide = pytest.mark.parametrize("width", [NARROW, NARROW + 1])
+single_and_double = pytest.mark.parametrize("ard", [False, True])
+
+
+def make(profile, width, ard=False, group=groups.Cyclic(3), **options):  # noqa: B008
+    base = gk.ScaleKernel(PROFILES[profile](ard_num_dims=width if ard else None, **options))
+    kernel = InvariantKernel(perturbed(base), group)
+    assert methods(kernel, points(1, width)) == [FUSED_2 if ard and profile != "polynomial" else FUSED_1]
+    return kernel
+
+
+def check(kernel, x1, x2):
+    """Each set of wanted gradients takes its own way through the backward pass."""
+    gram = x2 is x1
+    for first, second in [(False, False), (True, True)] + ([] if gram else [(True, False), (False, True)]):
+        a = x1.detach().requires_grad_(first)
+        b = a if gram else x2.detach().requires_grad_(second)
+        leaves = [leaf for leaf in (a, b, *kernel.parameters()) if leaf.requires_grad]
+        assert_same_gradients(kernel(a, b), double_sum(kernel.base_kernel, kernel.group, a, b), leaves)
+
+
+@each_profile
+@narrow_and_wide
+@single_and_double
+def test_each_profile(profile, width, ard):
+    kernel, x = make(profile, width, ard), points(2 * LANES + 1, width)
+    check(kernel, x, x)
+    check(kernel, x, points(LANES - 1, width))
+
+
+@each_profile
+@narrow_and_wide
+@single_and_double
+def test_each_profile_in_single_precision(profile, width, ard):
+    single, x = make(profile, width, ard).float(), points(2 * LANES + 3, width).float().requires_grad_()
+    base, y = copy.deepcopy(single.base_kernel).double(), x.detach().double().requires_grad_()
+    found, expected = single(x).to_dense(), double_sum(base, single.group, y, y)
+    assert_close(found, expected, 2e-6)
+    ours, theirs = (
+        torch.autograd.grad(found.sum(), [x, *single.parameters()]),
+        torch.autograd.grad(expected.sum(), [y, *base.parameters()]),
+    )
+    for mine, right in zip(ours, theirs, strict=True):
+        assert_close(mine, right, 2e-5)
+
+
+@narrow_and_wide
+@pytest.mark.parametrize(
+    ("rows", "columns"),
+    [
+        (1, 1),
+        (1, LANES + 1),
+        (PANEL // 3, LANES),
+        (PANEL // 3 + 1, 2),
+        (65, 63),
+        (3, 257),
+        (257, 64),
+        (256, 0),
+        (259, 0),
+    ],
+)
+def test_sizes_at_the_edges_of_lanes_panels_and_tiles(width, rows, columns):
+    x = points(rows, width)
+    check(make("matern32", width), x, points(columns, width) if columns else x)
+
+
+@narrow_and_wide
+@pytest.mark.parametrize("profile", ["matern52", "rq", "linear"])
+def test_orbits_longer_than_a_panel(profile, width):
+    kernel, x = (
+        make(profile, width, group=groups.Symmetric(3) * groups.SignedPermutations([4, 5]) * groups.SignFlips([3])),
+        points(3, width),
+    )
+    check(kernel, x, x)
+    check(kernel, x, points(2, width))
+
+
+@narrow_and_wide
+@single_and_double
+def test_sums_cut_into_many_jobs_and_tables(monkeypatch, width, ard):
+    for name, value in {"_WORTH_THREADS": 0, "_MAX_JOB": 200, "_MAX_TABLE": 5 * width, "_MAX_PENDING": 7}.items():
+        monkeypatch.setattr(launch, name, value)
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 3)
+    kernel, x = make("matern52", width, ard, groups.Dihedral(4)), points(2, LANES + 3, width)
+    check(kernel, x, x)
+    check(kernel, x, points(2, 5, width))
+    first, second = (torch.autograd.grad(kernel(x).to_dense().sum(), kernel.parameters()) for _ in range(2))
+    assert all(map(torch.equal, first, second))
+
+
+def test_a_batch_of_lengthscales_keeps_its_derivatives():
+    kernel, x = make("rbf", 4, group=groups.Dihedral(4), batch_shape=torch.Size([2])), points(3, 1, 5, 4)
+    check(kernel, x, x)
+
+
+def test_very_wide_inputs():
+    kernel, x = make("matern52", 100, group=groups.SquareSymmetries(10)), points(9, 100) / 5
+    check(kernel, x, x)
+
+
+@narrow_and_wide
+@pytest.mark.parametrize("profile", ["matern12", "matern52"])
+def test_nearly_coinciding_points_far_from_the_origin(profile, width):
+    x = points(6, width) + 100
+    check(make(profile, width), x, torch.cat([x, x + 1e-4 * points(6, width), x - 200]))
+
+
+@pytest.mark.parametrize(
+    ("profile", "formula"),
+    [
+        ("rbf", lambda r: torch.exp(-r * r / 2)),
+        ("matern12", lambda r: torch.exp(-r)),
+        ("matern32", lambda r: (1 + 3**0.5 * r) * torch.exp(-(3**0.5) * r)),
+        ("matern52", lambda r: (1 + 5**0.5 * r + 5 / 3 * r * r) * torch.exp(-(5**0.5) * r)),
+        ("rq", lambda r: (1 + r * r / (2 * math.log(2))) ** -math.log(2)),
+    ],
+)
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float64, 1e-12), (torch.float32, 1e-4)])
+def test_relative_accuracy_from_zero_distance_to_underflow(profile, formula, dtype, tolerance):
+    base = PROFILES[profile]().to(dtype)
+    base.lengthscale = torch.ones((), dtype=dtype)
+    r = torch.cat([torch.zeros(1), torch.logspace(-12, 12, 500)]).to(dtype)
+    found = InvariantKernel(base, None)(r[:1], r).to_dense()[0]
+    torch.testing.assert_close(found.double(), formula(r.double()), rtol=tolerance, atol=1e6 * torch.finfo(dtype).tiny)
+
+
+@narrow_and_wide
+@pytest.mark.parametrize("profile", ["rbf", "matern12", "matern52", "rq"])
+@pytest.mark.parametrize("lengthscale", [1e-6, 1e6])
+def test_extreme_lengthscales(profile, width, lengthscale):
+    kernel, x = make(profile, width, group=groups.Dihedral(4)), points(5, width)
+    kernel.base_kernel.base_kernel.lengthscale = lengthscale
+    assert_same_gradients(kernel(x), double_sum(kernel.base_kernel, kernel.group, x, x), kernel.parameters())
