@@ -59,7 +59,7 @@ def tie_lengthscales(base_kernel: Kernel, group: Group | None) -> Kernel:
     """
     group, tied = as_group(group), deepcopy(base_kernel)
     reach = max((column + 1 for column in group.columns if isinstance(column, int)), default=0)
-    for kernel, columns in _readers(tied, None, selects=True):
+    for kernel, columns in readers(tied):
         for name in _per_column_parameters(kernel):
             read = columns or list(range(getattr(kernel, name.removeprefix("raw_")).shape[-1]))
             orbits = group.on(max(max(read) + 1, reach if columns else 0)).column_orbits
@@ -90,18 +90,20 @@ def _has_columns(values: Tensor | float) -> bool:
     return isinstance(values, Tensor) and values.dim() > 0 and values.shape[-1] > 1
 
 
-def _readers(kernel: Kernel, columns: list[int] | None, selects: bool) -> Iterator[tuple[Kernel, list[int] | None]]:
+def readers(
+    kernel: Kernel, columns: list[int] | None = None, selects: bool = True
+) -> Iterator[tuple[Kernel, list[int] | None]]:
     """Each kernel in a composition, with the input columns that reach its ``forward``."""
     if selects and kernel.active_dims is not None:
         columns = [column if columns is None else columns[column] for column in kernel.active_dims.tolist()]
     yield kernel, columns
     if isinstance(kernel, AdditiveKernel | ProductKernel):
         for part in kernel.kernels:
-            yield from _readers(part, columns, selects=True)
+            yield from readers(part, columns, selects=True)
     elif isinstance(kernel, ScaleKernel | WrappingKernel):
-        yield from _readers(kernel.base_kernel, columns, selects=isinstance(kernel, WrappingKernel))
+        yield from readers(kernel.base_kernel, columns, selects=isinstance(kernel, WrappingKernel))
     elif isinstance(kernel, MultitaskKernel):
-        yield from _readers(kernel.data_covar_module, columns, selects=False)
+        yield from readers(kernel.data_covar_module, columns, selects=False)
 
 
 def _tie(kernel: Kernel, name: str, labels: list[int]) -> None:

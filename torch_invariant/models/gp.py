@@ -1,0 +1,172 @@
+"""An exact GP with an invariant prior."""
+
+from collections.abc import Callable, Sequence
+from functools import reduce
+from typing import Any
+
+import numpy as np
+import torch
+from gpytorch import settings
+from gpytorch.distributions import MultivariateNormal
+from gpytorch.kernels import Kernel, MaternKernel, ScaleKernel
+from gpytorch.likelihoods import GaussianLikelihood
+from gpytorch.means import ConstantMean
+from gpytorch.models import ExactGP
+from torch import Tensor
+
+from ..groups.canonical import canonical
+from ..groups.group import Group, as_group
+from ..kernels import InvariantKernel, tie_lengthscales
+from ..kernels.exact import exact_covariance
+from .starting import column_spreads, on_log_scale, start_lengthscales, target_spread
+
+_STARTING_NOISE = 1e-2  # as a share of the targets' variance
+_VARIANCE_POINTS = 64
+
+
+class InvariantGP(ExactGP):
+    """A GP with a constant mean, ``ScaleKernel(InvariantKernel(base_kernel, group))`` and Gaussian noise.
+
+    It works in the units of the data: its hyperparameters start from their spread, and need no scaled inputs.
+
+    Args:
+        train_x: shape (..., n, d). The model takes its precision and device.
+        train_y: shape (..., n). Batch dimensions get hyperparameters of their own.
+        group: a group from ``torch_invariant.groups``, or None for no symmetry.
+        base_kernel: Matérn-5/2 with tied lengthscales by default. A given kernel becomes part of the model.
+            Its lengthscales start from the data too, unless they were set, frozen or given a prior.
+
+    >>> from torch_invariant import fit, groups
+    >>> x = torch.rand(40, 3, dtype=torch.float64)
+    >>> model = InvariantGP(x, x.prod(-1), groups.Symmetric(3))
+    >>> result = fit(model)
+    >>> model(x[:5].flip(-1)).mean.allclose(x[:5].prod(-1), atol=1e-2)
+    True
+    """
+
+    _predicted_at: Tensor | None = None
+    """The hyperparameters behind the cached factorisation."""
+
+    def __init__(self, train_x: Any, train_y: Any, group: Group | None, base_kernel: Kernel | None = None) -> None:
+        group, (x, y) = as_group(group), _read_training_data(train_x, train_y)
+        group.on(x.shape[-1]).check_listable()
+        spreads, batch = column_spreads(x, group), y.shape[:-1]
+        if base_kernel is None:
+            positive = on_log_scale(x.new_zeros(()))
+            matern = MaternKernel(2.5, ard_num_dims=x.shape[-1], batch_shape=batch, lengthscale_constraint=positive)
+            base_kernel = tie_lengthscales(matern, group)
+        invariant = InvariantKernel(base_kernel, group)
+        if invariant.num_outputs_per_input(x, x) != 1:
+            raise ValueError("InvariantGP needs a base kernel with one output. Use InvariantKernel in your own model.")
+        exact_covariance(invariant, x, x).check_size()
+
+        variance = target_spread(y).square()
+        noise = on_log_scale(variance[..., None] * torch.finfo(y.dtype).eps ** (2 / 3))
+        super().__init__(x, y, GaussianLikelihood(noise_constraint=noise, batch_shape=batch))
+        self.mean_module = ConstantMean(batch_shape=batch)
+        self.covar_module = ScaleKernel(
+            invariant, outputscale_constraint=on_log_scale(x.new_zeros(())), batch_shape=batch
+        )
+        self.to(x)
+        with torch.no_grad():
+            start_lengthscales(base_kernel, spreads)
+            # The average over a large group is far smaller than its base, so the scale is relative to it.
+            some = x[..., :: -(-x.shape[-2] // _VARIANCE_POINTS), :]
+            prior_variance = invariant(some, diag=True).mean(-1)
+            self.covar_module.outputscale = variance / torch.where(prior_variance > 0, prior_variance, 1)
+            self.likelihood.noise = _STARTING_NOISE * variance[..., None]
+            self.mean_module.constant = y.mean(-1)
+
+    @property
+    def group(self) -> Group:
+        return self.covar_module.base_kernel.group
+
+    @property
+    def base_kernel(self) -> Kernel:
+        return self.covar_module.base_kernel.base_kernel
+
+    def forward(self, x: Tensor) -> MultivariateNormal:
+        return Normal(self.mean_module(x), exact_covariance(self.covar_module, x, x))
+
+    def __call__(self, x: Any, **kwargs: Any) -> MultivariateNormal:
+        if self.train_inputs is None:
+            return super().__call__(x, **kwargs)
+        x = read_points(x, like=self.train_inputs[0])
+        if not self.training:
+            # GPyTorch's setters write through .data, which leaves no trace but the values themselves.
+            now = torch.cat([value.detach().flatten() for value in self.parameters()])
+            stale = self._predicted_at is None or not torch.equal(now, self._predicted_at)
+            if stale or settings.detach_test_caches.off():
+                self.prediction_strategy, self._predicted_at = None, now
+        return super().__call__(x, **kwargs)
+
+    def _get_test_prior_mean_and_covariances(
+        self, train_inputs: Sequence[Tensor], test_inputs: Sequence[Tensor], **kwargs: Any
+    ) -> tuple[Any, ...]:
+        # GPyTorch would join the two, and so copy the training inputs for each batch of test points.
+        (train_x,), (x,) = train_inputs, test_inputs
+        kernel = getattr(self.covar_module, "base_kernel", None)  # the user may have replaced it
+        invariant = type(kernel) is InvariantKernel and kernel.active_dims is None
+        images = canonical(self.group.on(x.shape[-1]), x) if invariant else x
+        prior, cross = (exact_covariance(self.covar_module, images, other) for other in (images, train_x))
+        batch = torch.broadcast_shapes(cross.batch_shape, self.train_targets.shape[:-1])
+        return self.mean_module(x), prior, cross, batch, x.shape[-2:-1], Normal
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], *_: Any) -> "InvariantGP":
+        self.prediction_strategy = self._predicted_at = None
+        return super()._apply(fn)
+
+    def __getstate__(self) -> dict[str, Any]:
+        state = super().__getstate__() | {"prediction_strategy": None}
+        state.pop("_predicted_at", None)
+        return state
+
+
+class Normal(MultivariateNormal):
+    """GPyTorch raises each variance to 1e-10 or more, which is wrong for targets in small units."""
+
+    @property
+    def variance(self) -> Tensor:
+        variance = self.lazy_covariance_matrix.diagonal().expand(self.batch_shape + self.event_shape)
+        return variance.clamp_min(torch.finfo(variance.dtype).tiny)
+
+
+def as_tensor(values: Any) -> Tensor:
+    """A tensor as it is, and a copy of anything else that holds numbers."""
+    if isinstance(values, Tensor):
+        return values
+    array = np.array(values, order="C")
+    return torch.from_numpy(array if array.dtype == np.float32 else array.astype(np.float64))
+
+
+def read_points(x: Any, like: Tensor) -> Tensor:
+    """New points, in the precision and on the device of the training inputs."""
+    x = as_tensor(x).to(like)
+    x = x[:, None] if x.dim() == 1 else x
+    if x.dim() < 2 or x.shape[-1] != like.shape[-1]:
+        raise ValueError(f"Expected points of shape (..., m, {like.shape[-1]}); found shape {tuple(x.shape)}.")
+    return x
+
+
+def check_finite(name: str, values: Tensor) -> None:
+    if not values.isfinite().all():
+        index = tuple((~values.isfinite()).nonzero()[0].tolist())
+        raise ValueError(f"{name} holds NaN or infinity, first at index {index}. Drop those rows or fill them in.")
+
+
+def _read_training_data(train_x: Any, train_y: Any) -> tuple[Tensor, Tensor]:
+    x, y = as_tensor(train_x), as_tensor(train_y)
+    x = x[:, None] if x.dim() == 1 else x
+    if not x.numel() or not y.numel():
+        raise ValueError(f"The training data are empty: train_x has shape {tuple(x.shape)}, train_y {tuple(y.shape)}.")
+    if x.dim() < 2 or y.shape[-1:] != x.shape[-2:-1] or x.shape[:-2] not in ((), y.shape[:-1]):
+        raise ValueError(
+            f"train_x must have shape (..., n, d) and train_y (..., n); found {tuple(x.shape)} and {tuple(y.shape)}. "
+            "Give one target for each row. Several targets go first, as (targets, n)."
+        )
+    check_finite("train_x", x)
+    check_finite("train_y", y)
+    floating = [values.dtype for values in (x, y) if values.is_floating_point()] or [torch.float64]
+    dtype = reduce(torch.promote_types, floating, torch.float32)
+    # Copies, so that a later change to the user's arrays cannot leave the cached factor stale.
+    return x.to(dtype, copy=True), y.to(x.device, dtype, copy=True)

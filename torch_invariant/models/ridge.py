@@ -1,0 +1,107 @@
+"""Kernel ridge regression in torch: the predictor, and the choice of what the user has left out."""
+
+from typing import Any
+
+import torch
+from gpytorch.kernels import Kernel, ScaleKernel
+from torch import Tensor
+
+from ..averaging.methods import average, unaveraged
+from ..groups.canonical import canonical
+from ..groups.group import Group
+from ..kernels.describe import describe
+from ..linalg.cholesky import Cholesky, check_memory
+from ..linalg.kernel_operator import KernelOperator
+from .fitting import FitResult, fit
+from .gp import InvariantGP, read_points
+from .starting import on_log_scale, target_spread
+
+AVERAGING = ("kernel", "predictor", "none")
+_RIDGES_PER_DECADE = 8
+
+
+class RidgePredictor(torch.nn.Module):
+    """``k(x, centers) @ weights + intercept``, with ``k`` averaged as ``averaging`` says. Differentiable in ``x``.
+
+    ``y`` has shape (n,) or (n, targets). ``alpha=None`` chooses the ridge by exact leave-one-out.
+    """
+
+    centers: Tensor
+    targets: Tensor
+    weights: Tensor
+    intercept: Tensor
+
+    def __init__(
+        self, x: Tensor, y: Tensor, group: Group, kernel: Kernel, alpha: float | None, averaging: str, centre: bool
+    ) -> None:
+        super().__init__()
+        self.group, self.base_kernel, self.averaging = group, kernel, averaging
+        self.register_buffer("centers", x)
+        self.register_buffer("targets", y)
+        self.register_buffer("intercept", y.mean(0) if centre else torch.zeros_like(y[0]))
+        if kernel.batch_shape or kernel.num_outputs_per_input(x, x) != 1:
+            raise ValueError("Kernel ridge regression needs a kernel with no batch shape and one output.")
+        with torch.no_grad():
+            operator = self._matrix(x, left=averaging == "kernel")
+            check_memory(operator.shape, x.dtype, x.device)
+            gram, columns = operator.to_dense(), (y - self.intercept).reshape(len(y), -1)
+            self.alpha = choose_ridge(gram, columns, centre) if alpha is None else alpha
+            weights = Cholesky.of(gram, gram.new_tensor(self.alpha)).solve(columns)
+        self.register_buffer("weights", weights.reshape(y.shape))
+
+    def forward(self, x: Any) -> Tensor:
+        x, invariant = read_points(x, like=self.centers), self.averaging != "none"
+        x = canonical(self.group.on(x.shape[-1]), x) if invariant else x
+        return self._matrix(x, left=invariant) @ self.weights + self.intercept
+
+    def extra_repr(self) -> str:
+        return f"group={self.group!r}, alpha={self.alpha:.3g}, averaging={self.averaging!r}"
+
+    def _matrix(self, x: Tensor, left: bool) -> KernelOperator:
+        base, listing = describe(self.base_kernel, x), self.group.on(x.shape[-1])
+        kernel = average(base, listing, right=self.averaging == "kernel") if left else unaveraged(base, x.shape[-1])
+        return KernelOperator.of(kernel, x, self.centers)
+
+
+def choose_kernel(x: Tensor, y: Tensor, group: Group, averaged: bool, centre: bool) -> tuple[Kernel, FitResult]:
+    """The default kernel, fitted by marginal likelihood to all targets at once, each scaled to variance 1."""
+    rows = y.reshape(len(y), -1).T
+    rows = rows - rows.mean(-1, keepdim=True) if centre else rows
+    rows = rows / target_spread(torch.cat([rows, -rows], dim=-1))[:, None]
+    model = InvariantGP(x, rows[0], group)
+    if not averaged:  # the tie stays, so that the predictor's average is a single sum
+        model = InvariantGP(x, rows[0], None, model.base_kernel)
+    model.set_train_data(targets=rows, strict=False)
+    model.mean_module.requires_grad_(False).constant = 0.0
+    result = fit(model)
+    kernel = ScaleKernel(model.base_kernel, outputscale_constraint=on_log_scale(x.new_zeros(()))).to(x)
+    kernel.outputscale = model.covar_module.outputscale.detach()
+    return kernel, result
+
+
+def choose_ridge(gram: Tensor, y: Tensor, centre: bool) -> float:
+    """The ridge with the least leave-one-out error, from rounding level to well past the largest eigenvalue."""
+    eigenvalues, eigenvectors = torch.linalg.eigh(gram)
+    largest = eigenvalues[-1].item() if eigenvalues[-1] > 0 else 1.0
+    ridges = largest * torch.logspace(3, -15, 18 * _RIDGES_PER_DECADE + 1, dtype=gram.dtype, device=gram.device)
+    # Each error is charged for what rounding could hide in it, so that a tiny ridge wins only on merit.
+    rounding = 4 * min(max(-eigenvalues[0].item(), torch.finfo(gram.dtype).eps * largest), largest)
+    ridges = ridges[ridges >= rounding]
+    errors = leave_one_out_errors(eigenvalues, eigenvectors, y / target_spread(y.T), ridges, centre)
+    return ridges[(errors * (1 + rounding / ridges)).argmin()].item()
+
+
+def leave_one_out_errors(eigenvalues: Tensor, eigenvectors: Tensor, y: Tensor, ridges: Tensor, centre: bool) -> Tensor:
+    """For each ridge, the mean squared error on each point of the model that was fitted without it.
+
+    With ``centre``, ``y`` (n, targets) has mean 0, and each model takes the mean of its own points as intercept.
+    """
+    inverse = 1 / (eigenvalues[:, None] + ridges)
+    diagonal = eigenvectors.square() @ inverse
+
+    def solve(column: Tensor) -> Tensor:
+        return eigenvectors @ (inverse * (column @ eigenvectors)[:, None])
+
+    shift = solve(torch.ones_like(y[:, 0])) / max(len(y) - 1, 1) if centre else 0
+    errors = [((solve(column) + shift * column[:, None]) / diagonal).square().mean(0) for column in y.T]
+    return torch.stack(errors).mean(0)

@@ -1,0 +1,54 @@
+"""Starting values from the data, so that a fit does not depend on the user's units."""
+
+import torch
+from gpytorch.constraints import GreaterThan
+from gpytorch.kernels import Kernel, PeriodicKernel
+from torch import Tensor
+
+from ..groups.group import Group
+from ..groups.listing import orbit_means
+from ..kernels.tying import readers
+
+
+def column_spreads(x: Tensor, group: Group) -> Tensor:
+    """The standard deviation of each column over all images of ``x``, pooled where the group mixes columns."""
+    rows, listing = x.detach().flatten(0, -2), group.on(x.shape[-1])
+    centre = listing.mean_image(rows.mean(0))
+    variances = orbit_means((rows - centre).square().mean(0), listing.column_orbits)
+    return _unless_constant(variances.sqrt(), orbit_means(centre.abs(), listing.column_orbits))
+
+
+def target_spread(y: Tensor) -> Tensor:
+    """The standard deviation along the last dimension."""
+    return _unless_constant(y.detach().std(-1, correction=0), y.detach().mean(-1).abs())
+
+
+def start_lengthscales(kernel: Kernel, spreads: Tensor) -> None:
+    """Bring the lengthscales that the user has left alone to the distance between typical points."""
+    for part, columns in readers(kernel):
+        if not _left_alone(part):
+            continue
+        read = spreads if columns is None else spreads[columns]
+        start = read * len(read) ** 0.5 if part.lengthscale.shape[-1] == len(read) else read.norm()
+        if part.raw_lengthscale_constraint.check(start):
+            part.lengthscale = start.expand_as(part.lengthscale)
+
+
+def on_log_scale(floor: Tensor) -> GreaterThan:
+    """A constraint that suits values of any size, with its floor in full precision."""
+    constraint = GreaterThan(0.0, transform=torch.exp, inv_transform=torch.log).to(floor)
+    constraint.lower_bound = floor if floor.numel() > 1 else floor.reshape(())
+    return constraint
+
+
+def _left_alone(kernel: Kernel) -> bool:
+    """Whether the kernel has a trainable lengthscale, in the input's units, still at GPyTorch's default."""
+    if not kernel.has_lengthscale or isinstance(kernel, PeriodicKernel) or hasattr(kernel, "lengthscale_prior"):
+        return False
+    return kernel.raw_lengthscale.requires_grad and bool(kernel.raw_lengthscale.abs().max() < 1e-6)
+
+
+def _unless_constant(spread: Tensor, size: Tensor) -> Tensor:
+    """Constant data have no spread beyond rounding. Their size stands in for it, or 1 if they are all 0."""
+    constant = spread <= 4 * torch.finfo(spread.dtype).eps * size
+    return torch.where(constant, torch.where(size > 0, size, 1), spread)
