@@ -1,0 +1,80 @@
+"""The file: a zip archive of ``model.json`` and NumPy arrays, each under a checksum."""
+
+import io
+import json
+import os
+import uuid
+import zipfile
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from .encoding import Decoder, Encoder, UnknownClassError
+
+FORMAT = "torch_invariant"
+FORMAT_VERSION = 1
+
+
+def save(model: Any, path: str | os.PathLike[str]) -> None:
+    """Write an estimator, a GPyTorch model or a kernel to ``path``, whole: training data, group and priors.
+
+    The file is replaced in one step, so an interrupted save leaves the old one as it was.
+    """
+    if isinstance(model, str | os.PathLike):
+        raise TypeError("The model comes first: save(model, path).")
+    target = Path(path).resolve()
+    if not target.parent.is_dir():
+        raise FileNotFoundError(f"Cannot save to {os.fspath(path)!r}: its folder does not exist. Create it first.")
+    encoder = Encoder()
+    tree = encoder.encode(model, type(model).__name__)
+    header = {"format": FORMAT, "version": FORMAT_VERSION, "arrays": len(encoder.arrays), "model": tree}
+    draft = target.with_name(f".{uuid.uuid4().hex}.tmp")
+    try:
+        with draft.open("xb") as file:
+            with zipfile.ZipFile(file, "w") as archive:
+                archive.writestr("model.json", json.dumps(header))
+                for number, array in enumerate(encoder.arrays):
+                    with archive.open(f"{number}.npy", "w", force_zip64=True) as member:
+                        np.save(member, array, allow_pickle=False)
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(target)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def load(path: str | os.PathLike[str], classes: Iterable[type] = ()) -> Any:
+    """Read what ``save`` wrote, onto the CPU. No code in the file is run, and none is imported on its word.
+
+    Args:
+        classes: your own kernel or model classes, if the saved model has any.
+    """
+    content, name = Path(path).read_bytes(), os.fspath(path)
+    try:
+        with zipfile.ZipFile(io.BytesIO(content)) as archive, torch.inference_mode(False):
+            header = json.loads(archive.read("model.json"))
+            if header["format"] != FORMAT:
+                raise ValueError(f"its format is {header['format']!r}")
+            if header["version"] <= FORMAT_VERSION:
+                members = (io.BytesIO(archive.read(f"{number}.npy")) for number in range(header["arrays"]))
+                arrays = [np.load(member, allow_pickle=False) for member in members]
+                return Decoder(arrays, classes).decode(header["model"])
+    except UnknownClassError as error:
+        raise ValueError(
+            f"{name!r} holds a {error}, a class that this library does not know. Pass it in, as "
+            f"load(path, classes=[{error}])."
+        ) from None
+    except MemoryError:
+        raise
+    except Exception as error:  # damage can surface as almost any error of zipfile, json or NumPy
+        raise ValueError(
+            f"{name!r} is damaged, or was not written by torch_invariant.save ({error}). Restore it from a copy, "
+            "or fit and save the model again."
+        ) from error
+    raise ValueError(
+        f"{name!r} has format version {header['version']}, and this release reads up to {FORMAT_VERSION}. "
+        "Upgrade torch_invariant."
+    )

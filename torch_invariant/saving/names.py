@@ -1,0 +1,73 @@
+"""The only classes and functions that a file can refer to, under names that outlast a move of their code."""
+
+from functools import cache
+from importlib import import_module
+from typing import Any
+
+import gpytorch
+import torch
+from gpytorch.utils import transforms
+
+STATEFUL = (torch.nn.Module, torch.distributions.Distribution, torch.distributions.Transform)
+
+# A name on the left is part of the file format: never remove or change one.
+_OURS = {
+    "groups.Cyclic": "groups.named.Cyclic",
+    "groups.Dihedral": "groups.named.Dihedral",
+    "groups.Product": "groups.group.Product",
+    "groups.SignFlips": "groups.named.SignFlips",
+    "groups.SignedPermutations": "groups.named.SignedPermutations",
+    "groups.SquareSymmetries": "groups.named.SquareSymmetries",
+    "groups.Symmetric": "groups.named.Symmetric",
+    "groups.Translations": "groups.named.Translations",
+    "groups.Trivial": "groups.group.Trivial",
+    "groups.from_matrices": "groups.generated.MatrixGroup",
+    "groups.from_permutations": "groups.generated.PermutationGroup",
+    "ExactKernel": "kernels.exact.ExactKernel",
+    "InvariantKernel": "kernels.invariant.InvariantKernel",
+    "ResidualKernel": "kernels.invariant.ResidualKernel",
+    "Tied": "kernels.tying.Tied",
+    "FitResult": "models.fitting.FitResult",
+    "GPRegressor": "models.estimators.GPRegressor",
+    "InvariantGP": "models.gp.InvariantGP",
+    "KernelRidge": "models.estimators.KernelRidge",
+    "RidgePredictor": "models.ridge.RidgePredictor",
+}
+_LIBRARIES = (
+    gpytorch.constraints,
+    gpytorch.kernels,
+    gpytorch.likelihoods,
+    gpytorch.likelihoods.noise_models,
+    gpytorch.means,
+    gpytorch.models,
+    gpytorch.priors,
+    torch.distributions,
+    torch.nn,
+)
+
+FUNCTIONS = {
+    "exp": torch.exp,
+    "log": torch.log,
+    "sigmoid": torch.sigmoid,
+    "softplus": torch.nn.functional.softplus,
+    "inv_sigmoid": transforms.inv_sigmoid,
+    "inv_softplus": transforms.inv_softplus,
+}
+
+
+@cache
+def known_classes() -> dict[str, Any]:
+    classes = {
+        f"{library.__name__}.{name}": kind
+        for library in _LIBRARIES
+        for name, kind in vars(library).items()
+        if isinstance(kind, type) and issubclass(kind, STATEFUL)
+    }
+    for name, place in _OURS.items():
+        module, _, attribute = place.rpartition(".")
+        classes[name] = getattr(import_module(f"..{module}", __package__), attribute)
+    return classes
+
+
+def user_name(kind: type) -> str:
+    return f"user.{kind.__name__}"
