@@ -45,7 +45,7 @@ def ethanol_group():
 class Case:
     group: ti.groups.Group
     n: int
-    base: Callable = partial(MaternKernel, 2.5)
+    base: Callable = MaternKernel
     commutes: bool = True
     options: dict = field(default_factory=dict)
 
