@@ -19,6 +19,7 @@ bench: $(READY)
 	$(BIN)/python benchmarks/training_step.py
 	$(BIN)/python benchmarks/memory.py
 	$(BIN)/python benchmarks/grid_fit.py
+	$(BIN)/python benchmarks/effective_dimension.py
 
 $(READY): pyproject.toml setup.cfg constraints.txt
 	$(PYTHON) -m venv .venv

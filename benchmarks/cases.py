@@ -59,15 +59,16 @@ class Case:
         return training_step(*self.data(), ti.InvariantKernel(self.base(), self.group, **self.options))
 
     def peer(self):
-        # A ready table is quicker than the peer's own permutation_group, which lists the group at each call.
-        table = self.group.orbit(torch.arange(len(self.group.columns)))
-        kernel = invariantkernels.InvariantKernel(
-            self.base(), lambda x: x[..., table].transpose(-2, -3), is_isotropic=self.commutes
-        )
-        return with_cholesky(training_step(*self.data(), kernel))
+        return with_cholesky(training_step(*self.data(), peer_kernel(self.base(), self.group, self.commutes)))
 
     def plain(self):
         return with_cholesky(training_step(*self.data(), self.base()))
+
+
+def peer_kernel(base, group, commutes=True):
+    # A ready table is quicker than the peer's own permutation_group, which lists the group at each call.
+    table = group.orbit(torch.arange(len(group.columns)))
+    return invariantkernels.InvariantKernel(base, lambda x: x[..., table].transpose(-2, -3), is_isotropic=commutes)
 
 
 def training_step(x, y, kernel):

@@ -50,3 +50,26 @@ def test_an_example_says_where_to_get_its_data(run, monkeypatch):
     monkeypatch.delenv("TORCH_INVARIANT_DATA", raising=False)
     with pytest.raises(SystemExit, match="Download it from"):
         run("grid_stability")
+
+
+@needs_data
+def test_the_worth_from_training_rows_holds_on_test_rows(run):
+    for estimate, on_test_rows in run("grid_worth")["results"].values():
+        assert 1 / 1.5 < estimate / on_test_rows < 1.5
+
+
+def test_the_paper_figure_shows_the_counter_example(run):
+    results = run("paper")["results"]
+    for measured, _, bound, _ in results.values():
+        assert not (bound > measured).any()
+    measured, _, _, printed = results["The counter-example: no noise"]
+    assert (printed > 1000 * measured).all()
+
+
+def test_the_diagnostics_tour(run, capsys):
+    run("diagnostics_tour")
+    assert "The symmetry is worth" in capsys.readouterr().out
+
+
+def test_both_ways_of_choosing_hyperparameters_get_below_the_noise(run):
+    assert all(sum(values) / len(values) < 0.1 for values in run("choosing_hyperparameters")["errors"].values())

@@ -4,7 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from . import groups
+    from . import diagnostics, groups, plots
     from .kernels import ExactKernel, InvariantKernel, ResidualKernel, tie_lengthscales
     from .models.estimators import GPRegressor, KernelRidge
     from .models.fitting import FitResult, fit
@@ -20,9 +20,11 @@ __all__ = [
     "InvariantKernel",
     "KernelRidge",
     "ResidualKernel",
+    "diagnostics",
     "fit",
     "groups",
     "load",
+    "plots",
     "save",
     "tie_lengthscales",
 ]
@@ -38,11 +40,11 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
-    if name == "groups":
-        return import_module(".groups", __name__)
     for home, names in _HOMES.items():
         if name in names:
             return getattr(import_module(home, __name__), name)
+    if name in __all__:
+        return import_module(f".{name}", __name__)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
 

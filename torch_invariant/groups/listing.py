@@ -75,6 +75,13 @@ class Listing:
         """Images of the rows of ``x``, with shape (..., elements, rows, width)."""
         return self.readings(x)[..., torch.as_tensor(elements, device=x.device)].transpose(-2, -3)
 
+    def random_images(self, x: Tensor, random: np.random.Generator) -> Tensor:
+        """Each row of a matrix, moved by a uniformly random element of its own."""
+        table = np.repeat(self.identity, len(x), axis=0)
+        for level in reversed(self._levels):
+            table = level[random.integers(len(level), size=(len(x), 1)), table]
+        return self.readings(x).gather(-1, torch.as_tensor(table, device=x.device))
+
     def mean_image(self, x: Tensor) -> Tensor:
         """The average of each row's images, without listing them: a reading averages over its own orbit."""
         generators = self._action.generators

@@ -17,6 +17,10 @@ from .describe import as_opaque, describe
 _PROBE_POINTS = 6
 
 
+class NotCommutingError(ValueError):
+    """A base kernel was taken to commute with a group, and does not."""
+
+
 class _GroupKernel(WrappingKernel):
     def __init__(self, base_kernel: Kernel, group: Group | None, *, commutes: bool = False, **kwargs: Any) -> None:
         super().__init__(base_kernel, **kwargs)
@@ -57,7 +61,7 @@ class _GroupKernel(WrappingKernel):
             for moved in listing.images(points, listing.generators):
                 error = (kernel.dense(moved, moved) - expected).nan_to_num(0).abs().max()
                 if error > torch.finfo(x.dtype).eps ** 0.4 * expected.abs().max():
-                    raise ValueError(
+                    raise NotCommutingError(
                         f"commutes=True is false: {type(self.base_kernel).__name__} does not commute with "
                         f"{self.group!r}, as k(gx, gy) and k(x, y) differ by {error:.2g} at some parameter values. "
                         "Leave it out for the double sum, which is right for any kernel, or use tie_lengthscales."

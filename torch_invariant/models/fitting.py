@@ -19,7 +19,7 @@ from .coordinates import Coordinates
 from .gp import check_finite
 from .lbfgs import LEAST_GAIN, minimize
 
-_QUIET_SECONDS = 5
+QUIET_SECONDS = 5
 
 
 @dataclass(frozen=True)
@@ -54,7 +54,7 @@ def fit(
     was_training = model.training
     model.train()
     try:
-        with tqdm(desc="Fitting", unit=" steps", delay=_QUIET_SECONDS, leave=False, disable=not progress) as bar:
+        with tqdm(desc="Fitting", unit=" steps", delay=QUIET_SECONDS, leave=False, disable=not progress) as bar:
             result = _fit(model, restarts, max_iterations, np.random.default_rng(seed), bar)
     except BaseException:
         for parameter, value in before:

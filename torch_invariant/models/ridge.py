@@ -3,7 +3,7 @@
 from typing import Any
 
 import torch
-from gpytorch.kernels import Kernel, ScaleKernel
+from gpytorch.kernels import Kernel
 from torch import Tensor
 
 from ..averaging.methods import average, unaveraged
@@ -14,7 +14,7 @@ from ..linalg.cholesky import Cholesky, check_memory
 from ..linalg.kernel_operator import KernelOperator
 from .fitting import FitResult, fit
 from .gp import InvariantGP, read_points
-from .starting import on_log_scale, target_spread
+from .starting import target_spread, with_scale
 
 AVERAGING = ("kernel", "predictor", "none")
 _RIDGES_PER_DECADE = 8
@@ -74,9 +74,7 @@ def choose_kernel(x: Tensor, y: Tensor, group: Group, averaged: bool, centre: bo
     model.set_train_data(targets=rows, strict=False)
     model.mean_module.requires_grad_(False).constant = 0.0
     result = fit(model)
-    kernel = ScaleKernel(model.base_kernel, outputscale_constraint=on_log_scale(x.new_zeros(()))).to(x)
-    kernel.outputscale = model.covar_module.outputscale.detach()
-    return kernel, result
+    return with_scale(model.base_kernel, model.covar_module.outputscale.item()), result
 
 
 def choose_ridge(gram: Tensor, y: Tensor, centre: bool) -> float:

@@ -2,7 +2,7 @@
 
 import torch
 from gpytorch.constraints import GreaterThan
-from gpytorch.kernels import Kernel, PeriodicKernel
+from gpytorch.kernels import Kernel, PeriodicKernel, ScaleKernel
 from torch import Tensor
 
 from ..groups.group import Group
@@ -26,12 +26,26 @@ def target_spread(y: Tensor) -> Tensor:
 def start_lengthscales(kernel: Kernel, spreads: Tensor) -> None:
     """Bring the lengthscales that the user has left alone to the distance between typical points."""
     for part, columns in readers(kernel):
-        if not _left_alone(part):
+        if not _may_start(part) or part.raw_lengthscale.abs().max() > 1e-6:  # GPyTorch's default is 0
             continue
         read = spreads if columns is None else spreads[columns]
         start = read * len(read) ** 0.5 if part.lengthscale.shape[-1] == len(read) else read.norm()
         if part.raw_lengthscale_constraint.check(start):
             part.lengthscale = start.expand_as(part.lengthscale)
+
+
+def forget_lengthscales(kernel: Kernel) -> Kernel:
+    """Put the lengthscales back to GPyTorch's default, so that they start from the data again."""
+    for part, _ in readers(kernel):
+        if _may_start(part):
+            part.raw_lengthscale.data.zero_()
+    return kernel
+
+
+def with_scale(kernel: Kernel, scale: float) -> ScaleKernel:
+    """The kernel times a number of any size, in float64."""
+    value = torch.tensor(scale, dtype=torch.float64, device=kernel.device)
+    return ScaleKernel(kernel, outputscale_constraint=on_log_scale(0 * value)).to(value).initialize(outputscale=value)
 
 
 def on_log_scale(floor: Tensor) -> GreaterThan:
@@ -41,11 +55,11 @@ def on_log_scale(floor: Tensor) -> GreaterThan:
     return constraint
 
 
-def _left_alone(kernel: Kernel) -> bool:
-    """Whether the kernel has a trainable lengthscale, in the input's units, still at GPyTorch's default."""
+def _may_start(kernel: Kernel) -> bool:
+    """Whether the kernel has a lengthscale in the input's units that is neither frozen nor given a prior."""
     if not kernel.has_lengthscale or isinstance(kernel, PeriodicKernel) or hasattr(kernel, "lengthscale_prior"):
         return False
-    return kernel.raw_lengthscale.requires_grad and bool(kernel.raw_lengthscale.abs().max() < 1e-6)
+    return kernel.raw_lengthscale.requires_grad
 
 
 def _unless_constant(spread: Tensor, size: Tensor) -> Tensor:

@@ -1,0 +1,95 @@
+"""The eigenvalues and eigenfunctions of a kernel's integral operator, by Nyström's method."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from gpytorch.kernels import Kernel
+from torch import Tensor
+
+from ..averaging.expressions import Expression
+from ..groups.group import Group
+from ..linalg.cholesky import check_memory
+from ..models.gp import read_points
+from .parts import Parts, kernel_parts, matrix, row_blocks
+from .reading import read_count, read_number, read_sample
+from .samples import some_rows, symmetrized
+
+
+@dataclass(frozen=True, eq=False)
+class Eigensystem:
+    eigenvalues: Tensor
+    """From the largest down. Those that are lost in rounding are left out."""
+    _evaluate: Callable[[Any, int], Tensor] = field(repr=False)
+
+    def eigenfunctions(self, x: Any, count: int | None = None) -> Tensor:
+        """The first ``count`` at new points, one to a column. They are orthonormal under the sample."""
+        return self._evaluate(x, len(self.eigenvalues) if count is None else read_count("count", count))
+
+    @property
+    def effective_dimension(self) -> float:
+        """The sum of the squared eigenvalues. From m points it is too large by about ``E[k(x, x)²] / m``."""
+        return self.eigenvalues.square().sum().item()
+
+
+def spectrum(
+    kernel: Kernel, group: Group | None, x: Any, *, landmarks: int = 1500, seed: int = 0
+) -> Parts[Eigensystem]:
+    """The eigensystems of ``f ↦ ∫ k(·, y) f(y) dμ(y)`` for ``k``, ``k̄`` and ``k⊥``. The first joins the other two.
+
+    ``μ`` is the distribution of the rows of ``x``, made invariant. Beyond ``landmarks`` rows, the eigenfunctions are
+    sought among the kernels at that many random rows, so time is linear in the number of rows.
+    """
+    x, group = read_sample(x, group)
+    kernels, landmarks = kernel_parts(kernel, group, x, "spectrum"), read_count("landmarks", landmarks)
+    # Rounding is relative to k, even for a residual that is 0.
+    floor = 16 * torch.finfo(x.dtype).eps * matrix(kernels.total, x, x).diagonal().mean().item()
+    invariant = _eigensystem(kernels.invariant, x, landmarks, 0, seed)
+    residual = _eigensystem(kernels.residual, symmetrized(x, group, seed, landmarks), landmarks, floor, seed)
+    eigenvalues, order = torch.cat([invariant.eigenvalues, residual.eigenvalues]).sort(descending=True, stable=True)
+
+    def evaluate(points: Any, count: int) -> Tensor:
+        first, second = (part._evaluate(points, count) for part in (invariant, residual))
+        unevaluated = len(invariant.eigenvalues) - first.shape[-1]
+        columns = order[:count] - unevaluated * (order[:count] >= len(invariant.eigenvalues))
+        return torch.cat([first, second], dim=-1)[..., columns]
+
+    return Parts(Eigensystem(eigenvalues, evaluate), invariant, residual)
+
+
+def effective_degrees_of_freedom(
+    kernel: Kernel, group: Group | None, x: Any, *, alpha: float, n: int | None = None, **options: int
+) -> Parts[float]:
+    """``Σ λ / (λ + alpha / n)``: how many eigenfunctions ridge ``alpha`` on ``n`` points leaves free to be fitted.
+
+    ``n`` is the number of rows by default. ``options`` are those of ``spectrum``.
+    """
+    x, group = read_sample(x, group)
+    ridge = read_number("alpha", alpha) / read_count("n", len(x) if n is None else n)
+    eigenvalues = (part.eigenvalues for part in spectrum(kernel, group, x, **options))
+    return Parts(*((values / (values + ridge)).sum().item() for values in eigenvalues))
+
+
+def _eigensystem(kernel: Expression, x: Tensor, landmarks: int, floor: float, seed: int) -> Eigensystem:
+    centres = x[some_rows(len(x), landmarks, seed)]
+    check_memory(torch.Size(2 * [len(centres)]), x.dtype, x.device)
+    values, vectors = _eigh(matrix(kernel, centres, centres).to_dense() / len(centres), floor)
+    weights = vectors / (values * len(centres)).sqrt()  # of functions that are orthonormal in the kernel's space
+    if len(centres) < len(x):
+        covariance = x.new_zeros(len(values), len(values))
+        for block in row_blocks(kernel, x, centres):
+            features = block @ weights
+            covariance.addmm_(features.T, features, alpha=1 / len(x))
+        values, vectors = _eigh(covariance, floor)
+        weights = weights @ vectors
+    weights = weights / values.sqrt()
+    return Eigensystem(
+        values, lambda new, count: matrix(kernel, read_points(new, centres), centres) @ weights[:, :count]
+    )
+
+
+def _eigh(symmetric: Tensor, floor: float) -> tuple[Tensor, Tensor]:
+    values, vectors = torch.linalg.eigh(symmetric)
+    kept = values > max(floor, 16 * torch.finfo(values.dtype).eps * values.sum().item())
+    return values[kept].flip(0), vectors[:, kept].flip(1)

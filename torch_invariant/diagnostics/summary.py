@@ -1,0 +1,117 @@
+"""One short summary of what a symmetry does for a fitted model."""
+
+import html
+import textwrap
+from dataclasses import dataclass, replace
+from typing import Any
+
+from ..groups.group import Group
+from ..groups.listing import spell_count
+from ..kernels.invariant import NotCommutingError
+from .bounds import gap_bound
+from .curves import LEAST_POINTS, MAX_SIZE, Worth, noise_variance_of, worth_of
+from .dimension import EffectiveDimension, effective_dimension
+from .fitted import Fitted, count_targets, read_model
+from .gap import Gap, held_out_gaps
+from .parts import kernel_parts
+from .samples import looks_invariant, some_rows
+
+
+@dataclass(frozen=True, repr=False)
+class Report:
+    """Prints as text, and as a table in a notebook. A figure that does not apply is None, and ``notes`` say why."""
+
+    title: str
+    worth: Worth
+    measured_gap: Gap
+    predicted_gap: Gap | None = None
+    gap_bound: Gap | None = None
+    effective_dimension: EffectiveDimension | None = None
+    notes: tuple[str, ...] = ()
+
+    def __repr__(self) -> str:
+        rows = self._rows()
+        width = max(len(label) for label, _ in rows)
+        table = "\n".join(f"  {label:<{width}}  {value}" for label, value in rows)
+        paragraphs = [textwrap.fill(text, 80) for text in (self.title, self._verdict(), *self.notes)]
+        return "\n\n".join([*paragraphs[:2], table, *paragraphs[2:]])
+
+    def _repr_html_(self) -> str:
+        def tag(name: str, text: str) -> str:
+            # A notebook would also read the text between two dollar signs as a formula.
+            return f'<{name} style="text-align: left">{html.escape(text).replace("$", "<span>$</span>")}</{name}>'
+
+        table = "".join(f"<tr>{tag('td', label)}{tag('td', value)}</tr>" for label, value in self._rows())
+        notes = "".join(tag("p", note) for note in self.notes)
+        return f"<div>{tag('h4', self.title)}{tag('p', self._verdict())}<table>{table}</table>{notes}</div>"
+
+    def _verdict(self) -> str:
+        worth = self.worth
+        if worth.high < 1:
+            return f"The symmetry makes predictions worse: it is worth {worth}. Check that it holds."
+        if worth.low <= 1:
+            return f"The data do not show whether the symmetry helps: it is worth {worth}."
+        return (
+            f"The symmetry is worth {worth}. With it, {worth.size / worth.value:,.0f} points predict as well as "
+            f"{worth.size:,} do without."
+        )
+
+    def _rows(self) -> list[tuple[str, str]]:
+        rows = [
+            (f"cross-validated RMSE from {self.worth.size:,} points", f"{self.worth.invariant_error**0.5:.3g}"),
+            ("the same with no symmetry", f"{self.worth.plain_error**0.5:.3g}"),
+            ("gap: squared error that averaging a plain model removes", f"{self.measured_gap.value:.2g}"),
+        ]
+        if self.predicted_gap:
+            rows.append(("the gap as the kernel's spectrum predicts it", f"{self.predicted_gap.value:.2g}"))
+        if self.gap_bound:
+            rows.append(("its proven lower bound, at the fitted noise", f"{self.gap_bound.value:.2g}"))
+        if dimension := self.effective_dimension:
+            share = 100 * dimension.residual / (dimension.total or 1)
+            rows.append(("effective dimension that the symmetry removes", f"{share:.3g}%"))
+        return rows
+
+
+def report(
+    model: Any, group: Group | None = None, *, target: int = 0, max_size: int = MAX_SIZE, seed: int = 0
+) -> Report:
+    """What the symmetry is worth to a fitted ``GPRegressor``, ``KernelRidge`` or ``InvariantGP``.
+
+    It refits the model some thirty times, on subsets. The arguments are those of ``symmetry_worth``.
+    """
+    fitted = read_model(model, group, target)
+    named = group or getattr(model, "group", None) or fitted.group
+    title = f"{named!r}, of order {spell_count(fitted.group.order)}, on {len(fitted.x):,} training points"
+    title += f" (target {target} of {count_targets(model)}, counting from 0)" if count_targets(model) > 1 else ""
+    worth = worth_of(fitted, max_size, seed)
+    rows = some_rows(len(fitted.x), max(max_size, LEAST_POINTS), seed)
+    notes = [f"The gaps are for {len(rows):,} of the points."] if len(rows) < len(fitted.x) else []
+    fitted = replace(fitted, x=fitted.x[rows], y=fitted.y[rows])
+    kernels = kernel_parts(fitted.kernel, fitted.group, fitted.x, None)
+    centred = fitted.y - fitted.intercept
+    measured, predicted = held_out_gaps(kernels, fitted.group, fitted.x, centred, fitted.alpha, seed)
+    theory = _theory(fitted, predicted, seed, notes)
+    return Report(title, worth, measured, notes=tuple(notes), **theory)
+
+
+def _theory(model: Fitted, predicted: Gap, seed: int, notes: list[str]) -> dict[str, Any]:
+    """The figures whose assumptions hold. For the others it adds to ``notes``."""
+    arguments = model.kernel, model.group, model.x
+    try:
+        dimension = effective_dimension(*arguments, seed=seed)
+    except NotCommutingError:
+        notes.append(
+            "The kernel does not commute with the group, so the theory does not apply and the gap is only measured. "
+            "tie_lengthscales gives a kernel that does."
+        )
+        return {}
+    if not looks_invariant(model.x, model.group):
+        notes.append(
+            "The training inputs are not distributed like their images (are they sorted?), so the gap is only "
+            "measured. It is the gain on those images. The gain on inputs like your own is what the RMSE shows."
+        )
+        return {"effective_dimension": dimension}
+    noise = noise_variance_of(model)
+    bound = gap_bound(*arguments, n=len(model.x), alpha=model.alpha, noise_variance=noise, seed=seed)
+    notes.extend(filter(None, [bound.note]))
+    return {"effective_dimension": dimension, "predicted_gap": predicted, "gap_bound": bound}
