@@ -4,23 +4,13 @@ Usage: python benchmarks/training_step.py [part of a case's name]
 """
 
 import sys
-import time
 from statistics import median
 
 import torch
 from cases import CASES
+from timing import seconds
 
 ROUNDS = 3
-
-
-def seconds(step, budget=0.5):
-    """The times of as many calls as fit the budget, and of one at least."""
-    times = []
-    while sum(times) < budget:
-        start = time.perf_counter()
-        step()
-        times.append(time.perf_counter() - start)
-    return times
 
 
 print("| case | ours, ms | peer, ms | ratio | GPyTorch with no symmetry, ms |\n|---|---|---|---|---|")
@@ -31,6 +21,6 @@ for name, case in CASES.items():
     results = [step() for step in steps]  # also compiles and warms up
     torch.testing.assert_close(results[0], results[1], rtol=1e-5, atol=1e-7)
     # Taking turns spreads the machine's noise over all three.
-    rounds = [[median(seconds(step)) for step in steps] for _ in range(ROUNDS)]
+    rounds = [[seconds(step, 0.5) for step in steps] for _ in range(ROUNDS)]
     ours, peer, plain = (1e3 * median(times) for times in zip(*rounds, strict=True))
     print(f"| {name} | {ours:,.1f} | {peer:,.0f} | {peer / ours:.1f}× | {plain:,.1f} |", flush=True)

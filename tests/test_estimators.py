@@ -37,7 +37,10 @@ def rbf(lengthscale):
     return kernel
 
 
-@parametrize_with_checks([kind(group) for kind in (ti.GPRegressor, ti.KernelRidge) for group in (None, Symmetric(2))])
+@parametrize_with_checks(
+    [kind(group) for kind in (ti.GPRegressor, ti.KernelRidge) for group in (None, Symmetric(2))]
+    + [ti.KernelRidgeClassifier()]
+)
 def test_scikit_learn_conventions(estimator, check):
     check(estimator)
 

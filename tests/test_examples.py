@@ -73,3 +73,16 @@ def test_the_diagnostics_tour(run, capsys):
 
 def test_both_ways_of_choosing_hyperparameters_get_below_the_noise(run):
     assert all(sum(values) / len(values) < 0.1 for values in run("choosing_hyperparameters")["errors"].values())
+
+
+def test_wide_networks_approach_their_kernel(run):
+    results = run("wide_networks")["results"]
+    for name in ("empirical kernel", "plain", "augmented", "symmetrised"):
+        assert 4 < results[name][0] / results[name][-1] < 16  # 64 times the width should give 8
+    assert results["measured"][-1] == pytest.approx(results["predict_gap"][-1], rel=0.3)
+
+
+def test_digits(run):
+    errors = run("digits")["errors"]
+    assert errors["invariant"][0] < errors["plain"][-1]
+    assert errors["invariant"][-1] < 0.05

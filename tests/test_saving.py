@@ -59,6 +59,11 @@ MODELS = {
     "kernel_ridge_predictor": lambda: ti.KernelRidge(groups.Cyclic(4), composed_kernel(), 0.1, "predictor").fit(X, Y),
     "invariant_gp": fitted_gp,
     "kernel": kernel_on_every_group,
+    "classifier": lambda: ti.KernelRidgeClassifier(groups.Cyclic(4), ti.ntk.NTKKernel(2, "gelu")).fit(X, Y > 1),
+    "network_kernels": lambda: (
+        ti.ntk.NNGPKernel(1, "leaky_relu", bias_variance=0)
+        + ti.ntk.EmpiricalNTKKernel(ti.ntk.Symmetrized(ti.ntk.NTKKernel(1).network(4, 3), groups.Cyclic(4)))
+    ),
 }
 
 
@@ -66,6 +71,8 @@ def outputs(model):
     x = FRAME + 0.1 if hasattr(model, "feature_names_in_") else X + 0.1
     if isinstance(model, ti.GPRegressor):
         return np.array(model.predict(x, return_std=True))
+    if hasattr(model, "decision_function"):
+        return model.decision_function(x)
     if hasattr(model, "predict"):
         return model.predict(x)
     with torch.no_grad():

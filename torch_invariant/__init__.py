@@ -4,8 +4,9 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from . import diagnostics, groups, plots
+    from . import diagnostics, groups, ntk, plots
     from .kernels import ExactKernel, InvariantKernel, ResidualKernel, tie_lengthscales
+    from .models.classifier import KernelRidgeClassifier
     from .models.estimators import GPRegressor, KernelRidge
     from .models.fitting import FitResult, fit
     from .models.gp import InvariantGP
@@ -19,11 +20,13 @@ __all__ = [
     "InvariantGP",
     "InvariantKernel",
     "KernelRidge",
+    "KernelRidgeClassifier",
     "ResidualKernel",
     "diagnostics",
     "fit",
     "groups",
     "load",
+    "ntk",
     "plots",
     "save",
     "tie_lengthscales",
@@ -32,6 +35,7 @@ __all__ = [
 # Names load on first use: scikit-learn alone takes a second to import.
 _HOMES = {
     ".kernels": ("ExactKernel", "InvariantKernel", "ResidualKernel", "tie_lengthscales"),
+    ".models.classifier": ("KernelRidgeClassifier",),
     ".models.estimators": ("GPRegressor", "KernelRidge"),
     ".models.fitting": ("FitResult", "fit"),
     ".models.gp": ("InvariantGP",),

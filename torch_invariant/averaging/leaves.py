@@ -72,18 +72,30 @@ class Profiled(Expression):
     structure: Structure
     profile: Profile
     weights: Tensor  # (..., 1, columns), or (..., 1, 1)
-    theta: Tensor  # (..., 1, 1)
+    theta: Tensor  # (..., 1, 1), or (..., 1, 2) for a profile that reads norms
     scale: Tensor  # (..., 1, 1)
 
     def dense(self, x1: Tensor, x2: Tensor) -> Tensor:
         x1, x2 = select(self.structure.columns, x1, x2)
         s = squared_distances(x1, x2, self.weights) if self.profile.radial else (x1 * self.weights) @ x2.mT
-        return self.scale * _Apply.apply(self.profile, s, self.theta)
+        return self.at(s, *self.norms(x1, x2))
 
     def diagonal(self, x1: Tensor, x2: Tensor) -> Tensor:
         x1, x2 = select(self.structure.columns, x1, x2)
-        s = (self.weights * ((x1 - x2).square() if self.profile.radial else x1 * x2)).sum(-1)
-        return self.scale[..., 0] * _Apply.apply(self.profile, s, self.theta[..., 0])
+        s = (self.weights * ((x1 - x2).square() if self.profile.radial else x1 * x2)).sum(-1, keepdim=True)
+        return self.at(s, *(self._norms(x) for x in (x1, x2) if self.profile.reads_norms))[..., 0]
+
+    def at(self, s: Tensor, *norms: Tensor) -> Tensor:
+        if self.profile.reads_norms:
+            return self.scale * self.profile.function(s, *norms, *self.theta.split(1, dim=-1), self.profile.setting)
+        return self.scale * _Apply.apply(self.profile, s, self.theta)
+
+    def norms(self, x1: Tensor, x2: Tensor) -> tuple[Tensor, ...]:
+        """What ``at`` needs beside ``s``, for all pairs."""
+        return (self._norms(x1), self._norms(x2).mT) if self.profile.reads_norms else ()
+
+    def _norms(self, x: Tensor) -> Tensor:
+        return (self.weights * x * x).sum(-1, keepdim=True)
 
     def obstacle(self, listing: Listing) -> str | None:
         return self.structure.obstacle(listing)
@@ -99,7 +111,7 @@ class _Apply(torch.autograd.Function):
 
     @staticmethod
     def forward(profile: Profile, s: Tensor, theta: Tensor) -> Tensor:
-        return profile.function(s, theta, profile.degree)[0]
+        return profile.function(s, theta, profile.setting)[0]
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
@@ -109,13 +121,13 @@ class _Apply(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-        slopes = ctx.profile.function(*ctx.saved_tensors, ctx.profile.degree)[1:]
+        slopes = ctx.profile.function(*ctx.saved_tensors, ctx.profile.setting)[1:]
         needs = ctx.needs_input_grad[1:]
         return None, *(upstream * slope if need else None for slope, need in zip(slopes, needs, strict=True))
 
     @staticmethod
     def jvp(ctx: Any, _: None, d_s: Tensor, d_theta: Tensor) -> Tensor:
-        _value, slope, theta_slope = ctx.profile.function(*ctx.saved_tensors, ctx.profile.degree)
+        _value, slope, theta_slope = ctx.profile.function(*ctx.saved_tensors, ctx.profile.setting)
         return slope * d_s + theta_slope * d_theta
 
 

@@ -10,7 +10,7 @@ from ..groups.listing import Images, Listing
 from .expressions import Constant, Expression, Sum
 from .fused.average import FusedAverage
 from .leaves import Opaque, Profiled
-from .profiles import inverse, root
+from .operations import inverse, root
 from .tiled import TiledAverage
 
 

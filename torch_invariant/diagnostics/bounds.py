@@ -9,10 +9,10 @@ from torch import Tensor
 from ..averaging.expressions import Expression
 from ..averaging.leaves import Form, Opaque, Profiled
 from ..groups.group import Group, as_group
+from ..models.reading import read_count, read_number, read_sample, read_targets
 from .dimension import LEAST_ROWS, mean_squares
 from .gap import Gap, expected_gap
 from .parts import kernel_parts, matrix
-from .reading import read_count, read_number, read_sample, read_targets
 from .samples import looks_invariant, some_rows, symmetrized, warn_not_invariant
 
 _MEASURED_ROWS = 4_000

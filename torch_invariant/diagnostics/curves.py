@@ -14,12 +14,12 @@ from tqdm.auto import tqdm
 from ..groups.group import Group
 from ..kernels.invariant import NotCommutingError
 from ..models.fitting import QUIET_SECONDS
+from ..models.reading import read_count
 from .bounds import gap_bound
 from .fitted import Fitted, read_model
 from .functions import ridge_solver
 from .gap import held_out_gaps
 from .parts import kernel_parts
-from .reading import read_count
 from .samples import generator, looks_invariant
 
 MAX_SIZE = 2_000

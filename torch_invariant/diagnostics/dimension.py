@@ -10,8 +10,8 @@ from torch import Tensor
 
 from ..averaging.expressions import Expression
 from ..groups.group import Group
+from ..models.reading import read_sample
 from .parts import Parts, kernel_parts, matrix
-from .reading import read_sample
 from .samples import symmetrized
 
 LEAST_ROWS = 4  # for a standard error

@@ -13,9 +13,9 @@ from ..kernels import InvariantKernel
 from ..linalg.cholesky import Cholesky, check_memory
 from ..linalg.exact import ExactDense
 from ..models.gp import read_points
+from ..models.reading import read_sample
 from .fitted import Fitted, read_model
 from .parts import Parts, kernel_parts, matrix
-from .reading import read_sample
 from .samples import symmetrized
 
 _J_POINTS = 10_000

@@ -9,10 +9,10 @@ from torch import Tensor
 
 from ..averaging.expressions import Expression
 from ..groups.group import Group
+from ..models.reading import read_number, read_sample, read_targets
 from .fitted import read_model
 from .functions import ridge_solver, split_fitted
 from .parts import Parts, kernel_parts, matrix, row_blocks
-from .reading import read_number, read_sample, read_targets
 from .samples import looks_invariant, symmetrized, warn_not_invariant
 
 _TEST_POINTS = 4_000

@@ -9,8 +9,8 @@ from torch import Tensor
 
 from ..groups.group import Group
 from ..kernels import ResidualKernel, tie_lengthscales
+from ..models.reading import read_count
 from ..models.starting import column_spreads
-from .reading import read_count
 
 _TESTED_ROWS = 400  # with more, a departure too small to matter would count
 _PLAINLY = 8  # standard errors, which an invariant sample exceeds less than once in 2,000 times

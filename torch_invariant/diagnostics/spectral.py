@@ -12,8 +12,8 @@ from ..averaging.expressions import Expression
 from ..groups.group import Group
 from ..linalg.cholesky import check_memory
 from ..models.gp import read_points
+from ..models.reading import read_count, read_number, read_sample
 from .parts import Parts, kernel_parts, matrix, row_blocks
-from .reading import read_count, read_number, read_sample
 from .samples import some_rows, symmetrized
 
 

@@ -12,26 +12,19 @@ from gpytorch.kernels import Kernel
 from torch import Tensor
 
 from ..averaging.expressions import Expression, Scaled, on_both, select
+from ..averaging.methods import unaveraged
 from .prediction import ExactPrediction, KernelMatrix
 
 
-class WrappingKernel(Kernel):
-    """A kernel made from ``base_kernel``, evaluated as an expression and solved exactly."""
+class ExpressionKernel(Kernel):
+    """A kernel that is evaluated as an expression, and solved exactly."""
 
-    same_values = False
-    """Whether this very class, not a subclass, has the values of its base."""
-
-    def __init__(self, base_kernel: Kernel, **kwargs: Any) -> None:
-        if not isinstance(base_kernel, Kernel):
-            raise TypeError(
-                f"Expected a GPyTorch kernel instance, such as MaternKernel(2.5), as the first argument; "
-                f"found {base_kernel!r}."
-            )
-        unknown = kwargs.keys() - {"active_dims", "batch_shape"}
-        if unknown:
-            raise TypeError(f"{type(self).__name__} takes no {sorted(unknown)}. Give those to the base kernel.")
+    def __init__(self, **kwargs: Any) -> None:
+        lengthscale = {"ard_num_dims", "lengthscale_prior", "lengthscale_constraint"} if self.has_lengthscale else ()
+        if unknown := kwargs.keys() - {"active_dims", "batch_shape", *lengthscale}:
+            remedy = " Give those to the base kernel." if isinstance(self, WrappingKernel) else ""
+            raise TypeError(f"{type(self).__name__} takes no {sorted(unknown)}.{remedy}")
         super().__init__(**kwargs)
-        self.base_kernel = base_kernel
 
     @abstractmethod
     def expression(self, x: Tensor, **params: Any) -> Expression:
@@ -56,9 +49,6 @@ class WrappingKernel(Kernel):
     def batched(self, expression: Expression, x: Tensor) -> Expression:
         """The expression, repeated over this kernel's own ``batch_shape``."""
         return Scaled(x.new_ones(*self._batch_shape, 1, 1), expression) if self._batch_shape else expression
-
-    def num_outputs_per_input(self, x1: Tensor, x2: Tensor) -> int:
-        return self.base_kernel.num_outputs_per_input(x1, x2)
 
     def prediction_strategy(self, *arguments: Any) -> ExactPrediction:
         return ExactPrediction(*arguments)
@@ -92,6 +82,36 @@ class WrappingKernel(Kernel):
             raise ValueError("last_dim_is_batch is not supported: a group acts on whole rows, not single columns.")
         operator = KernelMatrix.of(self.batched(self.expression(x1, **params), x1), x1, x2)
         return operator.diagonal() if diag else operator
+
+
+class WrappingKernel(ExpressionKernel):
+    """A kernel made from ``base_kernel``."""
+
+    same_values = False
+    """Whether this very class, not a subclass, has the values of its base."""
+
+    def __init__(self, base_kernel: Kernel, **kwargs: Any) -> None:
+        if not isinstance(base_kernel, Kernel):
+            raise TypeError(
+                f"Expected a GPyTorch kernel instance, such as MaternKernel(2.5), as the first argument; "
+                f"found {base_kernel!r}."
+            )
+        super().__init__(**kwargs)
+        self.base_kernel = base_kernel
+
+    def num_outputs_per_input(self, x1: Tensor, x2: Tensor) -> int:
+        return self.base_kernel.num_outputs_per_input(x1, x2)
+
+
+class LeafKernel(ExpressionKernel):
+    """A base kernel of our own, which describes itself."""
+
+    @abstractmethod
+    def leaf(self, x: Tensor, columns: list[int] | None) -> Expression:
+        """This kernel at its present parameters, reading ``columns`` of inputs like ``x``."""
+
+    def expression(self, x: Tensor, **params: Any) -> Expression:
+        return unaveraged(self.leaf(x, None), x.shape[-1])
 
 
 def read_inputs(x1: Any, x2: Any, kernel: Kernel) -> tuple[Tensor, Tensor]:

@@ -16,7 +16,7 @@ from ..averaging import profiles
 from ..averaging.expressions import Constant, Expression, Product, Selected, Sum, select
 from ..averaging.leaves import Form, Opaque, Profiled, Structure
 from ..averaging.profiles import Profile
-from .base import WrappingKernel, active_columns
+from .base import LeafKernel, WrappingKernel, active_columns
 from .tying import ties
 
 _FORMS = {
@@ -50,17 +50,17 @@ _PROFILES: dict[type, Callable[[Any, Read], tuple[Profile, Tensor | None, Tensor
 }
 
 # functional_call swaps a module's parameters while it runs, so no other thread may read them meanwhile.
-_SWAPPING = threading.RLock()
+SWAPPING = threading.RLock()
 
 
 def describe(kernel: Kernel, x: Tensor, **params: Any) -> Expression:
     """The kernel at its present parameters, in the precision and on the device of ``x``."""
-    with _SWAPPING:
+    with SWAPPING:
         return _describe(kernel, x, None, True, params)
 
 
 def as_opaque(kernel: Kernel, x: Tensor, structure: Structure, selects: bool, params: dict[str, Any]) -> Opaque:
-    with _SWAPPING:
+    with SWAPPING:
         named = dict(kernel.named_parameters())
     outputs = kernel.num_outputs_per_input(x, x)
     # Copies, since the call may come after the kernel's parameters have changed in place.
@@ -87,6 +87,8 @@ def _describe(kernel: Kernel, x: Tensor, given: list[int] | None, selects: bool,
         return Sum(parts) if kind is kernels.AdditiveKernel else Product(parts)
     if kind is kernels.ConstantKernel:
         return Constant(read("constant")[..., None])
+    if isinstance(kernel, LeafKernel) and kind.forward is LeafKernel.forward:
+        return kernel.leaf(x, columns)
     if isinstance(kernel, WrappingKernel) and kind.forward is WrappingKernel.forward:
         if vars(kind).get("same_values"):  # looked through, so that the base's structure refers to our columns
             return kernel.batched(_describe(kernel.base_kernel, x, columns, True, params), x)
@@ -153,7 +155,7 @@ def _call(
     x2: Tensor,
     diagonal: bool,
 ) -> Tensor:
-    with _SWAPPING:
+    with SWAPPING:
         buffers = {name: b.to(x1.device, x1.dtype) for name, b in caller.named_buffers() if b.is_floating_point()}
         state = {f"kernel.{name}": parameter for name, parameter in zip(names, parameters, strict=True)}
         values = torch.func.functional_call(caller, state | buffers, (x1, x2, diagonal))

@@ -32,7 +32,7 @@ class _Regressor(MultiOutputMixin, RegressorMixin, BaseEstimator):
         if self.kernel is not None and not isinstance(self.kernel, Kernel):
             raise TypeError(f"kernel must be a GPyTorch kernel, such as RBFKernel(), or None; found {self.kernel!r}.")
         fitted = copy(self)
-        X, y = validate_data(fitted, _untorched(X), _untorched(y), dtype=np.float64, multi_output=True, y_numeric=True)
+        X, y = validate_data(fitted, untorched(X), untorched(y), dtype=np.float64, multi_output=True, y_numeric=True)
         group = as_group(self.group)
         fitted.group_ = group.resolve(fitted.feature_names_in_) if hasattr(fitted, "feature_names_in_") else group
         fitted.group_.on(X.shape[1])
@@ -51,7 +51,7 @@ class _Regressor(MultiOutputMixin, RegressorMixin, BaseEstimator):
 
     def _read(self, X: Any) -> Tensor:
         check_is_fitted(self)
-        return as_tensor(validate_data(self, _untorched(X), dtype=np.float64, reset=False))
+        return as_tensor(validate_data(self, untorched(X), dtype=np.float64, reset=False))
 
 
 class GPRegressor(_Regressor):
@@ -174,7 +174,7 @@ def _moments(model: InvariantGP, x: Tensor, with_std: bool) -> np.ndarray:
     return torch.cat(rows).numpy(force=True)
 
 
-def _untorched(values: Any) -> Any:
+def untorched(values: Any) -> Any:
     return values.detach().double().cpu().numpy() if isinstance(values, Tensor) else values
 
 

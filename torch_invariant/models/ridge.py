@@ -39,10 +39,8 @@ class RidgePredictor(torch.nn.Module):
         self.register_buffer("centers", x)
         self.register_buffer("targets", y)
         self.register_buffer("intercept", y.mean(0) if centre else torch.zeros_like(y[0]))
-        if kernel.batch_shape or kernel.num_outputs_per_input(x, x) != 1:
-            raise ValueError("Kernel ridge regression needs a kernel with no batch shape and one output.")
         with torch.no_grad():
-            operator = self._matrix(x, left=averaging == "kernel")
+            operator = ridge_matrix(kernel, group, averaging, x)
             check_memory(operator.shape, x.dtype, x.device)
             gram, columns = operator.to_dense(), (y - self.intercept).reshape(len(y), -1)
             self.alpha = choose_ridge(gram, columns, centre) if alpha is None else alpha
@@ -50,17 +48,24 @@ class RidgePredictor(torch.nn.Module):
         self.register_buffer("weights", weights.reshape(y.shape))
 
     def forward(self, x: Any) -> Tensor:
-        x, invariant = read_points(x, like=self.centers), self.averaging != "none"
-        x = canonical(self.group.on(x.shape[-1]), x) if invariant else x
-        return self._matrix(x, left=invariant) @ self.weights + self.intercept
+        matrix = ridge_matrix(self.base_kernel, self.group, self.averaging, self.centers, read_points(x, self.centers))
+        return matrix @ self.weights + self.intercept
 
     def extra_repr(self) -> str:
         return f"group={self.group!r}, alpha={self.alpha:.3g}, averaging={self.averaging!r}"
 
-    def _matrix(self, x: Tensor, left: bool) -> KernelOperator:
-        base, listing = describe(self.base_kernel, x), self.group.on(x.shape[-1])
-        kernel = average(base, listing, right=self.averaging == "kernel") if left else unaveraged(base, x.shape[-1])
-        return KernelOperator.of(kernel, x, self.centers)
+
+def ridge_matrix(kernel: Kernel, group: Group, averaging: str, x: Tensor, new: Tensor | None = None) -> KernelOperator:
+    """The matrix that a model on the points ``x`` trains with, or that it predicts with at ``new`` points."""
+    if averaging not in AVERAGING:
+        raise ValueError(f"averaging must be one of {AVERAGING}; found {averaging!r}.")
+    if kernel.batch_shape or kernel.num_outputs_per_input(x, x) != 1:
+        raise ValueError("This model needs a kernel with no batch shape and one output.")
+    base, listing = describe(kernel, x), group.on(x.shape[-1])
+    if averaging == "none" or (averaging == "predictor" and new is None):
+        return KernelOperator.of(unaveraged(base, x.shape[-1]), x if new is None else new, x)
+    averaged = average(base, listing, right=averaging == "kernel")
+    return KernelOperator.of(averaged, x if new is None else canonical(listing, new), x)
 
 
 def choose_kernel(x: Tensor, y: Tensor, group: Group, averaged: bool, centre: bool) -> tuple[Kernel, FitResult]:

@@ -31,7 +31,14 @@ _OURS = {
     "GPRegressor": "models.estimators.GPRegressor",
     "InvariantGP": "models.gp.InvariantGP",
     "KernelRidge": "models.estimators.KernelRidge",
+    "KernelRidgeClassifier": "models.classifier.KernelRidgeClassifier",
     "RidgePredictor": "models.ridge.RidgePredictor",
+    "ntk.Activation": "ntk.networks.Activation",
+    "ntk.EmpiricalNTKKernel": "ntk.empirical.EmpiricalNTKKernel",
+    "ntk.NNGPKernel": "ntk.infinite.NNGPKernel",
+    "ntk.NTKKernel": "ntk.infinite.NTKKernel",
+    "ntk.ScaledLinear": "ntk.networks.ScaledLinear",
+    "ntk.Symmetrized": "ntk.networks.Symmetrized",
 }
 _LIBRARIES = (
     gpytorch.constraints,

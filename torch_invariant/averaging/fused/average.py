@@ -64,10 +64,10 @@ class FusedAverage(TiledAverage):
         left, right = (self.right, self.left) if self.symmetric else (self.left, self.right)
         weights, theta, scale = (
             flat(leaf.weights, 1, len(columns)),
-            flat(leaf.theta, 1, 1),
+            flat(leaf.theta, *leaf.theta.shape[-2:]),
             flat(leaf.scale, 1, 1),
         )
-        return FusedSum(leaf.profile, left, right, columns, x, y, weights[:, 0], theta.ravel(), scale.ravel(), triangle)
+        return FusedSum(leaf.profile, left, right, columns, x, y, weights[:, 0], theta[:, 0], scale.ravel(), triangle)
 
 
 class _Fused(torch.autograd.Function):

@@ -1,15 +1,15 @@
 """The elementary functions that profiles call, for lanes. Each is good to a few units in the last place."""
 
 import math
+from functools import wraps
 from typing import Any
 
 import numpy as np
 from numba.extending import overload, register_jitable
 
-from .. import profiles
+from .. import operations
+from .compiling import INLINED
 from .lanes import Lanes, biased_exponent, full, if_less, low_bits_as_exponent, sqrt
-
-INLINED = {"forceinline": True, "error_model": "numpy", "no_cfunc_wrapper": True}
 
 _LN2 = math.log(2)
 # ln 2 in two parts. The first is so short that its product with any exponent is exact.
@@ -17,7 +17,14 @@ _LN2_HIGH, _LN2_LOW = 355 / 512, -2.1219444005469057e-4
 
 
 def _lanewise(function: Any) -> Any:
-    return overload(function, jit_options=INLINED, strict=False)
+    def register(choose: Any) -> None:
+        @wraps(choose)
+        def for_lanes(*kinds: Any) -> Any:
+            return choose(*kinds) if isinstance(kinds[0], Lanes) else None
+
+        overload(function, jit_options=INLINED, strict=False)(for_lanes)
+
+    return register
 
 
 def _economised(series: list[float], low: float, high: float, degree: int) -> tuple[float, ...]:
@@ -41,17 +48,17 @@ def _horner(x: Any, coefficients: tuple[float, ...]) -> Any:
     return value
 
 
-@_lanewise(profiles.root)
+@_lanewise(operations.root)
 def _root(s: Lanes) -> Any:
     return lambda s: sqrt(s)
 
 
-@_lanewise(profiles.inverse)
+@_lanewise(operations.inverse)
 def _inverse(r: Lanes) -> Any:
     return lambda r: if_less(0.0, r, 1.0 / r, 0.0)
 
 
-@_lanewise(profiles.power)
+@_lanewise(operations.power)
 def _power(base: Lanes, exponent: Any) -> Any:
     def power(base: Any, exponent: int) -> Any:
         value = full(base, 1.0)
@@ -62,7 +69,7 @@ def _power(base: Lanes, exponent: Any) -> Any:
     return power
 
 
-@_lanewise(profiles.decay)
+@_lanewise(operations.decay)
 def _decay(r: Lanes) -> Any:
     rounder, bias = _rounder(r)
     underflow = bias * _LN2  # from here on the power of two is exactly 0
@@ -79,7 +86,7 @@ def _decay(r: Lanes) -> Any:
     return decay
 
 
-@_lanewise(profiles.log1p)
+@_lanewise(operations.log1p)
 def _log1p(u: Lanes) -> Any:
     rounder, bias = _rounder(u)
     series = [2 / (2 * k + 1) for k in range(20)]
@@ -94,3 +101,28 @@ def _log1p(u: Lanes) -> Any:
         return k * _LN2 + ratio * _horner(ratio * ratio, coefficients)
 
     return log1p
+
+
+@_lanewise(operations.excess)
+def _excess(a: Lanes, b: Lanes) -> Any:
+    margin = 1 + operations.LOST * float(np.finfo(a.dtype.name).eps)
+    return lambda a, b: if_less(a, b * margin, 0.0, a - b)
+
+
+@_lanewise(operations.angle)
+def _angle(y: Lanes, x: Lanes) -> Any:
+    reach = math.tan(math.pi / 8)
+    series = [(-1) ** k / (2 * k + 1) for k in range(30)]
+    coefficients = _economised(series, 0, reach**2, 10 if y.dtype.bitwidth == 64 else 4)
+
+    def angle(y: Any, x: Any) -> Any:
+        across, along = if_less(y, 0.0, 0.0 - y, y), if_less(x, 0.0, 0.0 - x, x)
+        low, high = if_less(across, along, across, along), if_less(across, along, along, across)
+        turned = if_less(reach * high, low, 1.0, 0.0)  # by an eighth, which keeps the series short
+        ratio = (low - turned * high) / if_less(0.0, high, high + turned * low, 1.0)
+        value = turned * (math.pi / 4) + ratio * _horner(ratio * ratio, coefficients)
+        value = if_less(along, across, math.pi / 2 - value, value)
+        value = if_less(x, 0.0, math.pi - value, value)
+        return if_less(y, 0.0, 0.0 - value, value)
+
+    return angle

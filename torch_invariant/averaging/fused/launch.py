@@ -58,7 +58,7 @@ class FusedSum:
         """The gradients of ``y`` (if asked), the weights, ``theta`` and the scale."""
         loop = self._loop(backward=True)
         d_y = np.zeros(self.y.shape if with_y else (0, 0, 0), self.x.dtype)
-        d_parameters = np.zeros((len(self.x), len(self.columns) + 2))
+        d_parameters = np.zeros((len(self.x), len(self.columns) + 1 + self.theta.shape[1]))
 
         def run_job(problem: Problem, work: Scratch, bounds: Bounds) -> tuple[Bounds, Array, Array]:
             b0, b1, _, _, c0, c1 = bounds
@@ -71,18 +71,21 @@ class FusedSum:
             for (b0, b1, _, _, c0, c1), y_part, parameters_part in self._run(problem, run_job):
                 d_y[b0:b1, c0:c1] += y_part
                 d_parameters[b0:b1] += parameters_part
-        return d_y, d_parameters[:, :-2], d_parameters[:, -2], d_parameters[:, -1] / self._terms
+        d_weights, d_scale, d_theta = np.split(d_parameters, [len(self.columns), len(self.columns) + 1], axis=1)
+        return d_y, d_weights, d_theta, d_scale / self._terms
 
     @property
     def _terms(self) -> int:
         return self.left.count * self.right.count
 
     def _loop(self, backward: bool) -> Callable[..., None]:
-        return compiled(self.profile.function, self.profile.radial, backward, self.x.dtype.char)
+        return compiled(
+            self.profile.function, self.profile.radial, self.profile.reads_norms, backward, self.x.dtype.char
+        )
 
     def _problems(self) -> Iterator[Problem]:
         """The sum, cut into runs of elements whose tables stay small."""
-        parameters = self.weights, self.theta, self.scale / self._terms, self.profile.degree
+        parameters = self.weights, self.theta, self.scale / self._terms, self.profile.setting
         step = max(1, _MAX_TABLE // self.left.listing.width)
         for left in self.left.tables(step):
             for right in self.right.tables(max(1, step // len(left))):

@@ -7,27 +7,21 @@ Narrow inputs take distances from differences. Wide ones take them from a matrix
 times faster, and go back to differences wherever a pair is so *near* that the product has lost digits.
 """
 
-import hashlib
 from collections.abc import Callable
 from functools import cache
-from pathlib import Path
 from typing import Any, NamedTuple
 
-import numba
 import numpy as np
 import torch
 from numba.extending import register_jitable
 
-from .. import profiles
 from ..distances import NARROW, NEAR
-from .elementary import INLINED
+from .compiling import INLINED, OPTIONS, cached_on_disk, register_module
+from .duals import as_variables
 from .lanes import any_less, full, lane_count, load, store, total
 
 Array = Any
 PANEL = 48
-
-# Without reference counts, passing arrays between these functions is free.
-_OPTIONS = {"_nrt": False, "error_model": "numpy", "no_cfunc_wrapper": True}
 
 
 class Problem(NamedTuple):
@@ -36,9 +30,9 @@ class Problem(NamedTuple):
     left: Array  # (elements, width): the images of x
     right: Array  # likewise, of y
     weights: Array  # (batch, width)
-    theta: Array  # (batch,)
+    theta: Array  # (batch, 1 or 2)
     scale: Array  # (batch,)
-    degree: int
+    setting: Any
     symmetric: bool
 
 
@@ -48,12 +42,14 @@ class Scratch(NamedTuple):
     images: Array  # the panel
     centred_images: Array
     image_norms: Array
+    row_lengths: Array  # squared, and from the origin: only for profiles that read them
     owners: Array  # the tile row of each image
     near: Array  # whether an image is near the current block
     centre: Array
     columns: Array
     weighted_columns: Array  # centred, too
     column_norms: Array
+    column_lengths: Array
     pairs: Array  # the profile's argument for each image and the current block; then the gradient in it
     tile: Array
     stretch_tile: Array
@@ -77,12 +73,14 @@ def make_scratch(dtype: np.dtype, width: int, rows: int, columns: int) -> Scratc
         images=empty(*panel),
         centred_images=empty(*panel),
         image_norms=empty(PANEL),
+        row_lengths=empty(PANEL),
         owners=np.empty(PANEL, np.int64),
         near=np.empty(PANEL, np.bool_),
         centre=empty(width),
         columns=empty(*packed),
         weighted_columns=empty(*packed),
         column_norms=empty(blocks, lanes),
+        column_lengths=empty(blocks, lanes),
         pairs=empty(PANEL, lanes),
         tile=empty(*tile),
         stretch_tile=empty(*tile),
@@ -98,13 +96,13 @@ def _add(array: Array, index: int, vector: Any) -> None:
     store(array, index, load(array, index) + vector)
 
 
-@register_jitable(**_OPTIONS)
+@register_jitable(**OPTIONS)
 def _clear(array: Array, vectors: int) -> None:
     for index in range(vectors):
         store(array, index, full(array, 0.0))
 
 
-@register_jitable(**_OPTIONS)
+@register_jitable(**OPTIONS)
 def _multiply(numbers: Array, rows: int, depth: int, vectors: Array, first: int, out: Array) -> None:
     """``out[p] = sum over k of numbers[p, k] * vectors[first + k]``, three rows at a time in registers."""
     for p0 in range(0, rows, 3):
@@ -120,7 +118,7 @@ def _multiply(numbers: Array, rows: int, depth: int, vectors: Array, first: int,
         store(out, p2, sum2)
 
 
-@register_jitable(**_OPTIONS)
+@register_jitable(**OPTIONS)
 def _pack_columns(work: Scratch, y: Array, element: Array, weights: Array, radial: bool, wide: bool) -> None:
     """Lay the images of ``y`` across the lanes. Spare lanes repeat the last point."""
     width, lanes = len(element), work.pairs.shape[1]
@@ -140,7 +138,7 @@ def _pack_columns(work: Scratch, y: Array, element: Array, weights: Array, radia
             _add(work.column_norms, block, centred * weights[k] * centred)
 
 
-@register_jitable(fastmath={"reassoc", "contract"}, **_OPTIONS)
+@register_jitable(fastmath={"reassoc", "contract"}, **OPTIONS)
 def _fill_panel(work: Scratch, x: Array, elements: Array, weights: Array, start: int, wide: bool) -> int:
     """Gather images from number ``start`` on, counting through each row's orbit in turn."""
     order, width = elements.shape
@@ -163,7 +161,25 @@ def _fill_panel(work: Scratch, x: Array, elements: Array, weights: Array, start:
     return count
 
 
-@register_jitable(**_OPTIONS)
+@register_jitable(fastmath={"reassoc", "contract"}, **OPTIONS)
+def _measure_images(work: Scratch, count: int, weights: Array) -> None:
+    for p in range(count):
+        length = weights[0] - weights[0]
+        for k in range(len(weights)):
+            length += work.images[p, k] * weights[k] * work.images[p, k]
+        work.row_lengths[p] = length
+
+
+@register_jitable(**OPTIONS)
+def _measure_columns(work: Scratch, blocks: int, weights: Array) -> None:
+    _clear(work.column_lengths, blocks)
+    for block in range(blocks):
+        for k in range(len(weights)):
+            column = load(work.columns, block * len(weights) + k)
+            _add(work.column_lengths, block, column * weights[k] * column)
+
+
+@register_jitable(**OPTIONS)
 def _pair_up(work: Scratch, count: int, block: int, weights: Array, radial: bool, wide: bool) -> None:
     """The profile's argument for each image in the panel against one block."""
     width = len(weights)
@@ -185,7 +201,7 @@ def _pair_up(work: Scratch, count: int, block: int, weights: Array, radial: bool
             store(work.pairs, p, distance)
 
 
-@register_jitable(**_OPTIONS)
+@register_jitable(**OPTIONS)
 def _pull_back(work: Scratch, count: int, block: int, radial: bool, wide: bool) -> None:
     """Carry the gradient in ``pairs`` on to the weights, and to the columns (but for a factor of the weights)."""
     width = len(work.centre)
@@ -218,7 +234,7 @@ def _pull_back(work: Scratch, count: int, block: int, radial: bool, wide: bool) 
         _add(work.weight_gradient, k, column * (pull - moment if radial else moment))
 
 
-@register_jitable(**_OPTIONS)
+@register_jitable(**OPTIONS)
 def _add_image_squares(work: Scratch, count: int, d_weights: Array) -> None:
     """The part of a wide squared distance that depends on the image alone."""
     for p in range(count):
@@ -227,7 +243,7 @@ def _add_image_squares(work: Scratch, count: int, d_weights: Array) -> None:
             d_weights[k] += image_sum * work.centred_images[p, k] * work.centred_images[p, k]
 
 
-@register_jitable(**_OPTIONS)
+@register_jitable(**OPTIONS)
 def _write_tile(tile: Array, out: Array, r0: int, r1: int, c0: int, c1: int, scale: Any, symmetric: bool) -> None:
     for i in range(r1 - r0):
         for j in range((min(c1, r0 + i + 1) if symmetric else c1) - c0):
@@ -237,7 +253,7 @@ def _write_tile(tile: Array, out: Array, r0: int, r1: int, c0: int, c1: int, sca
             out[np.uint64(c0 + j), np.uint64(i)] += scale * tile[np.uint64(i - r0), j]
 
 
-@register_jitable(**_OPTIONS)
+@register_jitable(**OPTIONS)
 def _read_tile(tile: Array, source: Array, r0: int, r1: int, c0: int, c1: int, symmetric: bool) -> None:
     """The transpose of ``_write_tile``: an entry below the diagonal also stands for its mirror image."""
     for i in range(r1 - r0):
@@ -248,7 +264,7 @@ def _read_tile(tile: Array, source: Array, r0: int, r1: int, c0: int, c1: int, s
             tile[np.uint64(i - r0), j] += source[np.uint64(c0 + j), np.uint64(i)]
 
 
-@register_jitable(**_OPTIONS)
+@register_jitable(**OPTIONS)
 def _unpack_columns(work: Scratch, d_y: Array, element: Array, weights: Array) -> None:
     width, lanes = len(element), work.pairs.shape[1]
     for j in range(len(d_y)):
@@ -257,16 +273,19 @@ def _unpack_columns(work: Scratch, d_y: Array, element: Array, weights: Array) -
 
 
 @cache
-def compiled(profile: Callable[..., Any], radial: bool, backward: bool, precision: str) -> Callable[..., None]:
+def compiled(
+    profile: Callable[..., Any], radial: bool, reads_norms: bool, backward: bool, precision: str
+) -> Callable[..., None]:
     """The loop for one profile, direction and precision.
 
     Forward, it adds the tile into ``matrix``. If ``other`` is not empty, it adds there the derivative with
     respect to the logarithm of a factor on all weights.
 
-    Backward, ``matrix`` holds the gradient of the result. The gradients of the weights, ``theta`` and the
-    scale are added side by side into ``d_parameters``, and that of ``y`` into ``other``, unless it is empty.
+    Backward, ``matrix`` holds the gradient of the result. The gradients of the weights, the scale and
+    ``theta`` are added side by side into ``d_parameters``, and that of ``y`` into ``other``, unless it is empty.
+    A profile that reads norms has fixed weights.
     """
-    register_jitable(**INLINED)(profile)
+    stamp = register_module(profile.__module__)
 
     def loop(problem: Problem, work: Scratch, bounds: Any, matrix: Array, other: Array, d_parameters: Array) -> None:
         b0, b1, r0, r1, c0, c1 = bounds
@@ -276,8 +295,9 @@ def compiled(profile: Callable[..., Any], radial: bool, backward: bool, precisio
         wide = width > NARROW or not radial
         zero = full(matrix, 0.0)
         for b in range(b0, b1):
-            weights, scale, theta = problem.weights[b], problem.scale[b], full(matrix, problem.theta[b])
-            d_theta = d_scale = zero
+            weights, scale = problem.weights[b], problem.scale[b]
+            theta, eta = full(matrix, problem.theta[b, 0]), full(matrix, problem.theta[b, -1])
+            d_theta = d_eta = d_scale = zero
             _clear(work.tile, (r1 - r0) * stride)
             if backward:
                 _read_tile(work.tile, matrix[b], r0, r1, c0, c1, problem.symmetric)
@@ -286,19 +306,33 @@ def compiled(profile: Callable[..., Any], radial: bool, backward: bool, precisio
                 _clear(work.stretch_tile, (r1 - r0) * stride)
             for h in range(len(problem.right)):
                 _pack_columns(work, problem.y[b, c0:c1], problem.right[h], weights, radial, wide)
+                if reads_norms:
+                    _measure_columns(work, blocks, weights)
                 if backward:
                     _clear(work.column_gradient, blocks * width)
                 for start in range(0, (r1 - r0) * order, PANEL):
                     count = _fill_panel(work, problem.x[b, r0:r1], problem.left, weights, start, wide)
+                    if reads_norms:
+                        _measure_images(work, count, weights)
                     if backward and wide:
                         _clear(work.image_sums, count)
                     reach = (r0 + work.owners[count - 1] - c0) // lanes + 1 if problem.symmetric else blocks
                     for block in range(min(blocks, reach)):
                         _pair_up(work, count, block, weights, radial, wide)
-                        first = second = zero
+                        first = second = d_length = zero
                         for p in range(count):
                             s, entry = load(work.pairs, p), work.owners[p] * stride + block
-                            value, slope, theta_slope = profile(s, theta, problem.degree)
+                            if not reads_norms:
+                                value, slope, theta_slope = profile(s, theta, problem.setting)
+                            elif backward:
+                                u, v = full(s, work.row_lengths[p]), load(work.column_lengths, block)
+                                dual = profile(*as_variables(s, u, v, theta, eta), problem.setting)
+                                value, (slope, length_slope, theta_slope, eta_slope) = dual.value, dual.slopes
+                                d_length = d_length + load(work.tile, entry) * length_slope
+                                d_eta = d_eta + load(work.tile, entry) * eta_slope
+                            else:
+                                u, v = full(s, work.row_lengths[p]), load(work.column_lengths, block)
+                                value, slope, theta_slope = profile(s, u, v, theta, eta, problem.setting), zero, zero
                             if backward:
                                 upstream = load(work.tile, entry)
                                 first, second = first + upstream * value, second + upstream * theta_slope
@@ -313,6 +347,9 @@ def compiled(profile: Callable[..., Any], radial: bool, backward: bool, precisio
                         if backward:
                             d_scale, d_theta = d_scale + first, d_theta + second
                             _pull_back(work, count, block, radial, wide)
+                            if reads_norms:
+                                for k in range(block * width, (block + 1) * width):
+                                    _add(work.column_gradient, k, load(work.columns, k) * d_length * (2.0 * scale))
                     if backward and wide and radial:
                         _add_image_squares(work, count, d_parameters[b - b0, :width])
                 if backward and len(other):
@@ -320,22 +357,12 @@ def compiled(profile: Callable[..., Any], radial: bool, backward: bool, precisio
             if backward:
                 for k in range(width):
                     d_parameters[b - b0, k] += total(load(work.weight_gradient, k))
-                d_parameters[b - b0, width] += scale * total(d_theta)
-                d_parameters[b - b0, width + 1] += total(d_scale)
+                d_parameters[b - b0, width] += total(d_scale)
+                d_parameters[b - b0, width + 1] += scale * total(d_theta)
+                d_parameters[b - b0, -1] += scale * total(d_eta)
             else:
                 _write_tile(work.tile, matrix[b], r0, r1, c0, c1, scale, problem.symmetric)
                 if len(other):
                     _write_tile(work.stretch_tile, other[b], r0, r1, c0, c1, scale, problem.symmetric)
 
-    # Numba names its cache files after the function, and notices edits to this file only.
-    loop.__qualname__ = f"{profile.__name__}_{'backward' if backward else 'forward'}_{precision}_{_source_stamp()}"
-    try:
-        return numba.njit(loop, nogil=True, cache=True, **_OPTIONS)
-    except RuntimeError:  # no folder is writable
-        return numba.njit(loop, nogil=True, **_OPTIONS)
-
-
-@cache
-def _source_stamp() -> str:
-    sources = [Path(profiles.__file__), *sorted(Path(__file__).parent.glob("*.py"))]
-    return hashlib.sha256(b"".join(map(Path.read_bytes, sources)) + f"{NARROW}{NEAR}".encode()).hexdigest()[:8]
+    return cached_on_disk(loop, f"{profile.__name__}_{'backward' if backward else 'forward'}_{precision}_{stamp}")

@@ -1,4 +1,4 @@
-"""Checks what a user passes to a diagnostic."""
+"""Checks what a user passes to a function that takes data."""
 
 import math
 from typing import Any
@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ..groups.columns import is_count
 from ..groups.group import Group, as_group
-from ..models.gp import as_tensor, check_finite
+from .gp import as_tensor, check_finite
 
 
 def read_sample(x: Any, group: Group | None, least: int = 1) -> tuple[Tensor, Group]:

@@ -1,0 +1,41 @@
+"""How the loops are compiled, and kept on disk."""
+
+import hashlib
+import inspect
+import sys
+from collections.abc import Callable
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import numba
+from numba.extending import register_jitable
+
+# Without reference counts, passing arrays between functions is free.
+OPTIONS = {"_nrt": False, "error_model": "numpy", "no_cfunc_wrapper": True}
+INLINED = {"forceinline": True, "error_model": "numpy", "no_cfunc_wrapper": True}
+
+
+@cache
+def register_module(name: str) -> str:
+    """Let compiled code call the functions of a module that knows nothing of Numba. Returns a stamp of its source."""
+    module = sys.modules[name]
+    for _, function in inspect.getmembers(module, inspect.isfunction):
+        if function.__module__ == name:
+            register_jitable(**INLINED)(function)
+    return _stamp([Path(str(module.__file__))])
+
+
+def cached_on_disk(function: Any, name: str) -> Callable[..., Any]:
+    # Numba names its cache files after the function, and notices edits to the function's own file only.
+    folder = Path(__file__).parent
+    sources = [folder.parent / "distances.py", folder.parent / "operations.py", *sorted(folder.glob("*.py"))]
+    function.__qualname__ = f"{name}_{_stamp(sources)}"
+    try:
+        return numba.njit(function, nogil=True, cache=True, **OPTIONS)
+    except RuntimeError:  # no folder is writable
+        return numba.njit(function, nogil=True, **OPTIONS)
+
+
+def _stamp(sources: list[Path]) -> str:
+    return hashlib.sha256(b"".join(map(Path.read_bytes, sources))).hexdigest()[:8]

@@ -1,0 +1,124 @@
+"""The kernels of infinitely wide, fully connected networks."""
+
+import math
+from itertools import pairwise
+from numbers import Real
+from typing import Any
+
+import torch
+from gpytorch.constraints import Positive
+from torch import Tensor
+
+from ..averaging.leaves import Form, Profiled, Structure
+from ..averaging.profiles import Profile
+from ..groups.columns import is_count
+from ..kernels.base import LeafKernel
+from . import layers
+from .networks import Activation, ScaledLinear
+
+_PROFILES = {"erf": layers.erf, "gelu": layers.gelu}
+_SLOPES = {"relu": 0.0, "abs": -1.0}
+_ACTIVATIONS = ("relu", "leaky_relu", "abs", "erf", "gelu")
+_RAW_ZERO = -800.0  # its softplus is exactly 0, and unlike minus infinity it survives arithmetic
+
+
+class _Variance:
+    """A positive hyperparameter, which reads and sets as GPyTorch's own do."""
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self.name, self.raw = name, f"raw_{name}"
+
+    def __get__(self, kernel: Any, owner: type) -> Any:
+        if kernel is None:
+            return self
+        return kernel.constraint_for_parameter_name(self.raw).transform(getattr(kernel, self.raw))
+
+    def __set__(self, kernel: Any, value: Any) -> None:
+        values = torch.as_tensor(value, dtype=torch.float64)
+        if not (values.isfinite() & (values >= 0)).all():
+            raise ValueError(f"{self.name} must be a finite number from 0; found {value!r}.")
+        raw = kernel.constraint_for_parameter_name(self.raw).inverse_transform(values).clamp_min(_RAW_ZERO)
+        kernel.initialize(**{self.raw: raw.to(getattr(kernel, self.raw))})
+
+
+class _NetworkKernel(LeafKernel):
+    weight_variance, bias_variance = _Variance(), _Variance()
+    depth: int
+    activation: str
+    negative_slope: float
+    _with_tangent: float
+
+    def __init__(
+        self,
+        depth: int,
+        activation: str = "relu",
+        weight_variance: float = 2.0,
+        bias_variance: float = 0.1,
+        *,
+        negative_slope: float = 0.01,
+        **kwargs: Any,
+    ) -> None:
+        if not is_count(depth, least=0):
+            raise ValueError(f"depth counts hidden layers, so it must be a whole number from 0; found {depth!r}.")
+        if activation not in _ACTIVATIONS:
+            raise ValueError(f"activation must be one of {_ACTIVATIONS}; found {activation!r}.")
+        if not isinstance(negative_slope, Real) or not math.isfinite(negative_slope):
+            raise ValueError(f"negative_slope must be a finite number; found {negative_slope!r}.")
+        super().__init__(**kwargs)
+        self.depth, self.activation = int(depth), activation
+        self.negative_slope = _SLOPES.get(activation, float(negative_slope))
+        for name in ("raw_weight_variance", "raw_bias_variance"):
+            # In float32, a variance of 0.1 would put an error of 1e-7 into a kernel that is later made float64.
+            self.register_parameter(name, torch.nn.Parameter(torch.zeros(self.batch_shape, dtype=torch.float64)))
+            self.register_constraint(name, Positive())
+        self.weight_variance, self.bias_variance = weight_variance, bias_variance
+        self.raw_bias_variance.requires_grad_(bool(self.bias_variance.any()))
+
+    def leaf(self, x: Tensor, columns: list[int] | None) -> Profiled:
+        function = _PROFILES.get(self.activation, layers.piecewise_linear)
+        profile = Profile(function, setting=(self.depth, self.negative_slope, self._with_tangent), reads_norms=True)
+        theta = torch.stack([self.weight_variance, self.bias_variance], dim=-1)[..., None, :].to(x)
+        one, width = x.new_ones(1, 1), x.shape[-1] if columns is None else len(columns)
+        return Profiled(Structure(type(self).__name__, Form.DOT, columns), profile, one / width, theta, one)
+
+    def network(self, inputs: int, width: int, outputs: int = 1, *, seed: int = 0) -> torch.nn.Sequential:
+        """A network with this kernel as its limit, in NTK parameterisation, with standard normal parameters."""
+        if not all(map(is_count, (inputs, width, outputs))) or self.batch_shape:
+            raise ValueError(
+                "A network needs a kernel with no batch, and positive whole numbers as inputs, width and outputs; "
+                f"found {inputs!r}, {width!r} and {outputs!r}."
+            )
+        generator, sizes = torch.Generator().manual_seed(seed), [inputs, *[width] * self.depth, outputs]
+        variances = self.weight_variance.item(), self.bias_variance.item()
+        modules: list[torch.nn.Module] = []
+        for fan_in, fan_out in pairwise(sizes):
+            modules += (
+                ScaledLinear(fan_in, fan_out, *variances, generator),
+                Activation(self.activation, self.negative_slope),
+            )
+        return torch.nn.Sequential(*modules[:-1])
+
+    def extra_repr(self) -> str:
+        return f"depth={self.depth}, activation={self.activation!r}"
+
+
+class NTKKernel(_NetworkKernel):
+    """The neural tangent kernel: how an infinitely wide network moves under gradient descent.
+
+    Args:
+        depth: the number of hidden layers.
+        activation: "relu", "leaky_relu" (with ``negative_slope``), "abs", "erf" or "gelu".
+        weight_variance: of each layer, which divides it by its number of inputs. Trainable.
+        bias_variance: trainable too, unless it is 0.
+
+    >>> NTKKernel(depth=1, bias_variance=0.0)(torch.ones(1, 3)).to_dense().item()
+    4.0
+    """
+
+    _with_tangent = 1.0
+
+
+class NNGPKernel(_NetworkKernel):
+    """The covariance of an infinitely wide network's output at its start. The arguments are those of ``NTKKernel``."""
+
+    _with_tangent = 0.0
