@@ -17,6 +17,7 @@ lint: $(READY)
 
 bench: $(READY)
 	$(BIN)/python benchmarks/training_step.py
+	$(BIN)/python benchmarks/closed_forms.py
 	$(BIN)/python benchmarks/memory.py
 	$(BIN)/python benchmarks/grid_fit.py
 	$(BIN)/python benchmarks/effective_dimension.py

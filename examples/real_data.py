@@ -30,11 +30,17 @@ def grid_stability():
     return table[GRID_INPUTS], table["stab"]
 
 
+def molecule(name, split):
+    """1,000 frames of revised MD17, in Å and kcal/mol (Christensen and von Lilienfeld, 2020)."""
+    with np.load(find(f"rmd17_{name}_{split}_01.npz", "github.com/andersx/rmd17-npz")) as frames:
+        return dict(frames)
+
+
 def ethanol(split):
-    """Inverse distances (1/Å) and energies (kcal/mol) of 1,000 frames (Christensen and von Lilienfeld, 2020)."""
-    with np.load(find(f"rmd17_ethanol_{split}_01.npz", "github.com/andersx/rmd17-npz")) as frames:
-        first, second = frames["coords"][:, ATOM_PAIRS].transpose(2, 0, 1, 3)
-        return 1 / np.linalg.norm(first - second, axis=-1), frames["energies"]
+    """Inverse distances and energies."""
+    frames = molecule("ethanol", split)
+    first, second = frames["coords"][:, ATOM_PAIRS].transpose(2, 0, 1, 3)
+    return 1 / np.linalg.norm(first - second, axis=-1), frames["energies"]
 
 
 def on_pairs(atoms):

@@ -86,3 +86,9 @@ def test_digits(run):
     errors = run("digits")["errors"]
     assert errors["invariant"][0] < errors["plain"][-1]
     assert errors["invariant"][-1] < 0.05
+
+
+@needs_data
+def test_rotations_help_on_raw_coordinates(run):
+    plain, invariant, inverse_distances = run("ethanol_coordinates")["errors"].values()
+    assert inverse_distances < invariant < plain

@@ -21,7 +21,7 @@ from oracle import (
 
 from torch_invariant import InvariantKernel, groups
 from torch_invariant.averaging.distances import NARROW
-from torch_invariant.averaging.fused import launch
+from torch_invariant.averaging.fused import launch, threads
 from torch_invariant.averaging.fused.lanes import lane_count
 from torch_invariant.averaging.fused.loops import PANEL
 
@@ -108,7 +108,7 @@ def test_orbits_longer_than_a_panel(profile, width):
 @single_and_double
 def test_sums_cut_into_many_jobs_and_tables(monkeypatch, width, ard):
     for name, value in {"_WORTH_THREADS": 0, "_MAX_JOB": 200, "_MAX_TABLE": 5 * width, "_MAX_PENDING": 7}.items():
-        monkeypatch.setattr(launch, name, value)
+        monkeypatch.setattr(launch if name == "_MAX_TABLE" else threads, name, value)
     monkeypatch.setattr(torch, "get_num_threads", lambda: 3)
     kernel, x = make("matern52", width, ard, groups.Dihedral(4)), points(2, LANES + 3, width)
     check(kernel, x, x)

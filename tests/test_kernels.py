@@ -109,7 +109,7 @@ def test_the_method_comes_with_its_reason(name, group, method, reason):
 @pytest.mark.parametrize("name", ["product", "mixed-product", "mixed-sum", "multitask-ard", "nested"])
 @pytest.mark.parametrize(("terms", "width"), [(4, 4), (50, 9), (400, 4)])
 def test_small_tiles_give_the_same_sum(monkeypatch, name, terms, width):
-    monkeypatch.setattr(tiled, "_CPU_TERMS", terms)
+    monkeypatch.setattr(tiled, "_CPU_NUMBERS", 16 * terms)
     size = 3 if terms == 4 else 11
     check(
         *build("invariant", make_base(name, width), groups.Cyclic(3)), points(size, width), points(size // 2 + 1, width)
@@ -197,7 +197,7 @@ def test_single_precision(name):
 @pytest.mark.parametrize("name", ["rbf", "tied", "ard", "polynomial", "mixed-product", "own"])
 @pytest.mark.parametrize("gram", [True, False])
 def test_second_derivatives(monkeypatch, kind, name, gram):
-    monkeypatch.setattr(tiled, "_CPU_TERMS", 40)
+    monkeypatch.setattr(tiled, "_CPU_NUMBERS", 640)
     kernel, expected = build(kind, make_base(name), groups.Cyclic(3))
     x1 = points(4, 4).requires_grad_()
     x2, weights = x1 if gram else points(4, 4).requires_grad_(), points(4, 4)

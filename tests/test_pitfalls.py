@@ -272,7 +272,6 @@ def test_a_model_can_be_copied_after_a_prediction(name, wrap):
         (groups.from_permutations([[1, 0, *range(2, 52)], [*range(1, 52), 0]]), r"8\.07e\+67"),
         (groups.SignFlips(20_000), r"3\.98e\+6020"),
         (groups.SignedPermutations(784), r"3\.\d\de\+2166"),
-        (groups.Translations((500, 500)), "250,000"),
     ],
     ids=lambda value: repr(value)[:20],
 )
@@ -284,10 +283,10 @@ def test_a_huge_group_is_refused_with_its_order_and_the_ways_out(kind, group, or
 @pytest.mark.parametrize(
     ("base", "group", "shape"),
     [
-        (gk.RBFKernel(), groups.Symmetric(10), (2000, 10)),
+        (gk.PolynomialKernel(2), groups.Symmetric(10), (2000, 10)),
         (gk.RBFKernel(ard_num_dims=9), groups.Symmetric(9), (10, 9)),
         (OwnKernel(8), groups.Symmetric(8), (10, 8)),
-        (gk.RBFKernel(), groups.Translations((100, 100)), (2000, 10_000)),
+        (gk.PeriodicKernel(), groups.Translations((100, 100)), (2000, 10_000)),
     ],
 )
 def test_a_sum_too_long_to_finish_is_refused(base, group, shape):

@@ -89,7 +89,7 @@ print(gpytorch.settings.max_cholesky_size.value())
 def test_a_forked_child_can_use_the_threaded_loops():
     code = """
 import multiprocessing, os
-from torch_invariant.averaging.fused import launch
+from torch_invariant.averaging.fused import threads
 
 # torch's own OpenMP threads do not survive a fork, so only ours run here.
 torch.set_num_threads(1)
@@ -98,7 +98,7 @@ check(600)
 child = multiprocessing.get_context("fork").Process(target=check, args=(600,), daemon=True)
 child.start()
 child.join(120)
-print(child.exitcode, launch._pool.cache_info().currsize)
+print(child.exitcode, threads._pool.cache_info().currsize)
 """
     assert run(CHECK + code) == ["0", "1"]
 

@@ -59,6 +59,9 @@ MODELS = {
     "kernel_ridge_predictor": lambda: ti.KernelRidge(groups.Cyclic(4), composed_kernel(), 0.1, "predictor").fit(X, Y),
     "invariant_gp": fitted_gp,
     "kernel": kernel_on_every_group,
+    "rotations": lambda: ti.GPRegressor(
+        groups.Orthogonal(2) * groups.Rotations(2, columns=[2, 3], tolerance=1e-6), ti.GeneralMaternKernel(2.0)
+    ).fit(X, Y),
     "classifier": lambda: ti.KernelRidgeClassifier(groups.Cyclic(4), ti.ntk.NTKKernel(2, "gelu")).fit(X, Y > 1),
     "network_kernels": lambda: (
         ti.ntk.NNGPKernel(1, "leaky_relu", bias_variance=0)

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from . import diagnostics, groups, ntk, plots
-    from .kernels import ExactKernel, InvariantKernel, ResidualKernel, tie_lengthscales
+    from .kernels import ExactKernel, GeneralMaternKernel, InvariantKernel, ResidualKernel, tie_lengthscales
     from .models.classifier import KernelRidgeClassifier
     from .models.estimators import GPRegressor, KernelRidge
     from .models.fitting import FitResult, fit
@@ -17,6 +17,7 @@ __all__ = [
     "ExactKernel",
     "FitResult",
     "GPRegressor",
+    "GeneralMaternKernel",
     "InvariantGP",
     "InvariantKernel",
     "KernelRidge",
@@ -34,7 +35,7 @@ __all__ = [
 
 # Names load on first use: scikit-learn alone takes a second to import.
 _HOMES = {
-    ".kernels": ("ExactKernel", "InvariantKernel", "ResidualKernel", "tie_lengthscales"),
+    ".kernels": ("ExactKernel", "GeneralMaternKernel", "InvariantKernel", "ResidualKernel", "tie_lengthscales"),
     ".models.classifier": ("KernelRidgeClassifier",),
     ".models.estimators": ("GPRegressor", "KernelRidge"),
     ".models.fitting": ("FitResult", "fit"),

@@ -37,6 +37,22 @@ class Expression:
         return Scaled(factor, self)
 
     @cached_property
+    def cost(self) -> float:
+        """Of one entry, in terms of the fused loop. A core does about a billion of those a second."""
+        return 1 + sum(part.cost for part in self.children)
+
+    @cached_property
+    def footprint(self) -> int:
+        """How many numbers ``dense`` holds for each entry."""
+        return max((part.footprint for part in self.children), default=16)
+
+    @cached_property
+    def reads(self) -> frozenset[int] | None:
+        """The only columns on which it depends. None for all."""
+        parts = [part.reads for part in self.children]
+        return None if None in parts else frozenset().union(*filter(None, parts))
+
+    @cached_property
     def outputs(self) -> int:
         return max((part.outputs for part in self.children), default=1)
 
@@ -153,6 +169,54 @@ class Selected(Expression):
 
     def scaled(self, factor: Tensor) -> Expression:
         return Selected(self.columns, self.inner.scaled(factor))
+
+    @cached_property
+    def reads(self) -> frozenset[int] | None:
+        return self.inner.reads if self.columns is None else frozenset(self.columns)
+
+
+@dataclass(frozen=True, eq=False)
+class Average(Expression):
+    """A kernel that has been through a group."""
+
+    def method(self, device: torch.device) -> str:
+        """How it is computed and why, if that is worth a line."""
+        return ""
+
+    def obstacle(self, listing: Listing) -> str | None:
+        return None if listing.order == 1 else "the base is itself an average"
+
+    @cached_property
+    def reads(self) -> frozenset[int] | None:
+        return None
+
+
+@dataclass(frozen=True, eq=False)
+class Mapped(Average):
+    """A kernel of inputs that are changed first, on the left, on the right or on both sides."""
+
+    inner: Expression
+    change: Callable[[Tensor], Tensor]
+    left: bool
+    right: bool
+    description: str
+
+    def dense(self, x1: Tensor, x2: Tensor) -> Tensor:
+        return self.inner.dense(*self._changed(x1, x2))
+
+    def diagonal(self, x1: Tensor, x2: Tensor) -> Tensor:
+        return self.inner.diagonal(*self._changed(x1, x2))
+
+    def method(self, device: torch.device) -> str:
+        return self.description
+
+    def scaled(self, factor: Tensor) -> Expression:
+        return replace(self, inner=self.inner.scaled(factor))
+
+    def _changed(self, x1: Tensor, x2: Tensor) -> tuple[Tensor, Tensor]:
+        if self.left and self.right:
+            return on_both(self.change, x1, x2)
+        return (self.change(x1), x2) if self.left else (x1, self.change(x2))
 
 
 def select(columns: list[int] | None, x1: Tensor, x2: Tensor) -> tuple[Tensor, Tensor]:

@@ -11,7 +11,9 @@ import torch
 from torch import Tensor
 
 from ..groups.listing import Listing
+from ..groups.sampled import SampledListing
 from .distances import centre_of, squared_distances
+from .elementwise import at_each
 from .expressions import Expression, on_both, select
 from .profiles import Profile
 
@@ -35,9 +37,15 @@ class Structure:
     ties: list[Any] | None = None
     """For each column read, a label for its own parameters. None if all columns share them."""
 
+    @property
+    def reads(self) -> frozenset[int] | None:
+        return None if self.columns is None else frozenset(self.columns)
+
     def obstacle(self, listing: Listing) -> str | None:
         if listing.order == 1:
             return None
+        if isinstance(listing, SampledListing):
+            return "the group is known only through a sample"
         columns = range(listing.width) if self.columns is None else self.columns
         if self.form is None:
             return f"nothing is known of {self.name}; pass commutes=True if k(gx, gy) = k(x, y)"
@@ -76,23 +84,25 @@ class Profiled(Expression):
     scale: Tensor  # (..., 1, 1)
 
     def dense(self, x1: Tensor, x2: Tensor) -> Tensor:
-        x1, x2 = select(self.structure.columns, x1, x2)
-        s = squared_distances(x1, x2, self.weights) if self.profile.radial else (x1 * self.weights) @ x2.mT
-        return self.at(s, *self.norms(x1, x2))
+        a, b = select(self.structure.columns, x1, x2)
+        s = squared_distances(a, b, self.weights) if self.profile.radial else (a * self.weights) @ b.mT
+        return self.scale * self.at(s, *self.norms(x1, x2))
 
     def diagonal(self, x1: Tensor, x2: Tensor) -> Tensor:
         x1, x2 = select(self.structure.columns, x1, x2)
         s = (self.weights * ((x1 - x2).square() if self.profile.radial else x1 * x2)).sum(-1, keepdim=True)
-        return self.at(s, *(self._norms(x) for x in (x1, x2) if self.profile.reads_norms))[..., 0]
+        return (self.scale * self.at(s, *(self._norms(x) for x in (x1, x2) if self.profile.reads_norms)))[..., 0]
 
     def at(self, s: Tensor, *norms: Tensor) -> Tensor:
-        if self.profile.reads_norms:
-            return self.scale * self.profile.function(s, *norms, *self.theta.split(1, dim=-1), self.profile.setting)
-        return self.scale * _Apply.apply(self.profile, s, self.theta)
+        """The profile, without the scale."""
+        return at_each(self.profile, s, *norms, *self.theta.split(1, dim=-1))
 
     def norms(self, x1: Tensor, x2: Tensor) -> tuple[Tensor, ...]:
         """What ``at`` needs beside ``s``, for all pairs."""
-        return (self._norms(x1), self._norms(x2).mT) if self.profile.reads_norms else ()
+        if not self.profile.reads_norms:
+            return ()
+        x1, x2 = select(self.structure.columns, x1, x2)
+        return self._norms(x1), self._norms(x2).mT
 
     def _norms(self, x: Tensor) -> Tensor:
         return (self.weights * x * x).sum(-1, keepdim=True)
@@ -100,35 +110,16 @@ class Profiled(Expression):
     def obstacle(self, listing: Listing) -> str | None:
         return self.structure.obstacle(listing)
 
-    def scaled(self, factor: Tensor) -> Expression:
+    def scaled(self, factor: Tensor) -> "Profiled":
         return replace(self, scale=self.scale * factor)
 
+    @cached_property
+    def cost(self) -> float:
+        return 5 + self.profile.cost
 
-class _Apply(torch.autograd.Function):
-    """A profile with its own derivatives: autograd's, through a square root, are wrong at distance 0."""
-
-    generate_vmap_rule = True
-
-    @staticmethod
-    def forward(profile: Profile, s: Tensor, theta: Tensor) -> Tensor:
-        return profile.function(s, theta, profile.setting)[0]
-
-    @staticmethod
-    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-        ctx.profile, *tensors = inputs
-        ctx.save_for_backward(*tensors)
-        ctx.save_for_forward(*tensors)
-
-    @staticmethod
-    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-        slopes = ctx.profile.function(*ctx.saved_tensors, ctx.profile.setting)[1:]
-        needs = ctx.needs_input_grad[1:]
-        return None, *(upstream * slope if need else None for slope, need in zip(slopes, needs, strict=True))
-
-    @staticmethod
-    def jvp(ctx: Any, _: None, d_s: Tensor, d_theta: Tensor) -> Tensor:
-        _value, slope, theta_slope = ctx.profile.function(*ctx.saved_tensors, ctx.profile.setting)
-        return slope * d_s + theta_slope * d_theta
+    @cached_property
+    def reads(self) -> frozenset[int] | None:
+        return self.structure.reads
 
 
 @dataclass(frozen=True, eq=False)
@@ -163,6 +154,14 @@ class Opaque(Expression):
 
     def obstacle(self, listing: Listing) -> str | None:
         return self.structure.obstacle(listing)
+
+    @cached_property
+    def cost(self) -> float:
+        return 15
+
+    @cached_property
+    def reads(self) -> frozenset[int] | None:
+        return self.structure.reads
 
     @cached_property
     def outputs(self) -> int:

@@ -22,7 +22,11 @@ class Profile:
     setting: Any = 0
     """Numbers that take no gradient."""
     reads_norms: bool = False
-    """If so, it takes ``(s, ‖x‖², ‖y‖², theta, eta, setting)``, and its derivatives are found for it."""
+    """If so, it takes ``(s, ‖x‖², ‖y‖², theta, eta, setting)``."""
+    gives_slopes: bool = True
+    """If not, it returns the value alone, and its derivatives are found for it."""
+    cost: float = 1
+    """Relative to an RBF."""
 
 
 def rbf(s: Values, theta: Values, setting: int) -> Evaluation:
@@ -54,6 +58,15 @@ def rational_quadratic(s: Values, theta: Values, setting: int) -> Evaluation:
     value = decay(theta * logarithm)
     shrink = 1.0 / (1.0 + u)
     return value, -0.5 * value * shrink, value * (u * shrink - logarithm)
+
+
+def mixture(s: Values, theta: Values, setting: Any) -> Evaluation:
+    rates, shares, _ = setting
+    value = slope = s * 0.0
+    for node in range(len(rates)):
+        term = decay(s * rates[node]) * shares[node]
+        value, slope = value + term, slope - term * rates[node]
+    return value, slope, 0.0
 
 
 def polynomial(s: Values, theta: Values, degree: int) -> Evaluation:

@@ -8,22 +8,21 @@ from functools import cached_property, partial
 import torch
 from torch import Tensor
 
-from ..groups.action import Table
-from ..groups.listing import Images, Listing, spell_count
-from .expressions import Expression, batch_of
+from ..groups.images import Images, Run
+from ..groups.listing import spell_count
+from .expressions import Average, Expression, batch_of
 from .leaves import Form, Opaque
 from .pieces import Contribution, Piece, add_up
 
 MAX_TILED_TERMS = 2e10
 TERM_WIDTH = 40  # on wider inputs the cost of a term grows with the width
 
-_CPU_TERMS = 1 << 17
-_CPU_NUMBERS = 1 << 21  # for kernels that may hold a number for each term and column
+_CPU_NUMBERS = 1 << 21
 _ACCELERATOR_FACTOR = 32
 
 
 @dataclass(frozen=True, eq=False)
-class TiledAverage(Expression):
+class TiledAverage(Average):
     """``mean over g, h of inner(gx, hy)``, with ``g`` from ``left`` and ``h`` from ``right``."""
 
     inner: Expression
@@ -45,24 +44,30 @@ class TiledAverage(Expression):
         return add_up(partial(self._diagonal_pieces, x1, x2), shape, x1, x2, *self.tensors)
 
     def method(self, device: torch.device) -> str:
-        return f"tiled {self._kind}: {self.reason}"
-
-    def obstacle(self, listing: Listing) -> str | None:
-        return None if listing.order == 1 else "the base is itself an average"
+        return f"{self._engine(device)} {self._kind}: {self.reason}" if self.terms > 1 else ""
 
     def scaled(self, factor: Tensor) -> Expression:
         return replace(self, inner=self.inner.scaled(factor))
 
     def check_size(self, entries: int, device: torch.device) -> None:
         self.inner.check_size(entries * self.terms, device)
-        limit = self._max_terms(device) / max(1, self.right.listing.width / TERM_WIDTH)
+        listing = self.right.listing
+        limit = self._max_terms(device) / max(1, listing.width / TERM_WIDTH)
         if self.terms > 1 and entries * self.terms > limit:
             raise ValueError(
-                f"A {self._kind} over {self.right.listing.group!r}, of order {self.right.listing.order:,}, for "
+                f"A {self._kind} over {listing.group!r}, of order {spell_count(listing.order)}, for "
                 f"{entries:,} entries has {spell_count(entries * self.terms)} terms and would not finish: the "
                 f"limit for this base and width is {limit:.0e}. Use fewer points or a subgroup. "
                 f"Method: {self.method(device)}."
             )
+
+    @cached_property
+    def cost(self) -> float:
+        return self.terms * (self.inner.cost + self.right.listing.width / TERM_WIDTH)
+
+    @cached_property
+    def footprint(self) -> int:
+        return 16  # its own tiles are bounded
 
     @property
     def terms(self) -> int:
@@ -71,6 +76,9 @@ class TiledAverage(Expression):
     @property
     def _kind(self) -> str:
         return "double sum" if min(self.left.count, self.right.count) > 1 else "single sum"
+
+    def _engine(self, device: torch.device) -> str:
+        return "tiled"
 
     def _max_terms(self, device: torch.device) -> float:
         return MAX_TILED_TERMS * (1 if device.type == "cpu" else _ACCELERATOR_FACTOR)
@@ -81,6 +89,7 @@ class TiledAverage(Expression):
         triangle = self.symmetric and x2 is x1
         entries = max(budget // self.right.count, min(budget, 1024))
         height = max(1, min(n, max(math.isqrt(entries), 0 if triangle else entries // max(m, 1))))
+        height -= height % 8 if 8 < height < n else 0  # whole vectors in each tile
         width = height if triangle else max(1, min(m, entries // height))
         for g, hs in self._element_runs(budget // (height * width)):
             for r in range(0, n, height):
@@ -91,8 +100,8 @@ class TiledAverage(Expression):
         self,
         rows: slice,
         columns: slice,
-        g: Table,
-        hs: Table,
+        g: Run,
+        hs: Run,
         triangle: bool,
         x1: Tensor,
         x2: Tensor,
@@ -112,7 +121,7 @@ class TiledAverage(Expression):
             height = max(1, min(n, math.isqrt(budget // (4 * self.right.count))))
             step = budget // height**2
         else:
-            budget = min(budget, budget * 16 // x1.shape[-1])
+            budget = min(budget, budget * 16 // self.right.listing.width)
             height = max(1, min(n, budget // self.right.count))
             step = budget // height
         for g, hs in self._element_runs(step):
@@ -120,28 +129,24 @@ class TiledAverage(Expression):
                 yield partial(self._diagonal_piece, slice(r, r + height), g, hs)
 
     def _diagonal_piece(
-        self, rows: slice, g: Table, hs: Table, x1: Tensor, x2: Tensor, *tensors: Tensor
+        self, rows: slice, g: Run, hs: Run, x1: Tensor, x2: Tensor, *tensors: Tensor
     ) -> list[Contribution]:
         x1, x2 = x1[..., rows, :], x2[..., rows, :]
         if self._opaque:
             values = self._tile(x1, x2, g, hs, tensors).diagonal(dim1=-2, dim2=-1)
         else:
-            pairs = self._stacked(x1, g.repeat(len(hs), axis=0)), self._stacked(x2, hs)
-            values = self.inner.bind(tensors).diagonal(*pairs).unflatten(-1, (len(hs), -1)).sum(-2) / self.terms
+            first = g.move(x1).expand(*x1.shape[:-2], len(hs.shares), -1, -1)
+            values = _mean(self.inner.bind(tensors).diagonal(first.flatten(-3, -2), hs.move(x2).flatten(-3, -2)), g, hs)
         return [(0, (..., self._of_outputs(rows)), values)]
 
-    def _tile(self, x1: Tensor, x2: Tensor, g: Table, hs: Table, tensors: tuple[Tensor, ...]) -> Tensor:
+    def _tile(self, x1: Tensor, x2: Tensor, g: Run, hs: Run, tensors: tuple[Tensor, ...]) -> Tensor:
         # Images are stacked as rows, since a user's kernel may know nothing of batches. Only those of x2 are:
         # GPyTorch centres its distances on x1, and would lose digits if x1 held far-apart images.
-        terms = self.inner.bind(tensors).dense(self._stacked(x1, g), self._stacked(x2, hs))
-        return terms.unflatten(-1, (len(hs), -1)).sum(-2) / self.terms
+        return _mean(self.inner.bind(tensors).dense(g.move(x1).flatten(-3, -2), hs.move(x2).flatten(-3, -2)), g, hs)
 
-    def _stacked(self, x: Tensor, elements: Table) -> Tensor:
-        return self.right.listing.images(x, elements).flatten(-3, -2)
-
-    def _element_runs(self, step: int) -> Iterator[tuple[Table, Table]]:
+    def _element_runs(self, step: int) -> Iterator[tuple[Run, Run]]:
         step = max(1, min(step, _CPU_NUMBERS // 8 // self.right.listing.width))
-        return ((g, hs) for hs in self.right.tables(step) for g in self.left.tables(1))
+        return ((g, hs) for hs in self.right.runs(step) for g in self.left.runs(1))
 
     def _of_outputs(self, points: slice) -> slice:
         return slice(points.start * self.outputs, points.stop * self.outputs)
@@ -149,10 +154,20 @@ class TiledAverage(Expression):
     def _budget(self, x1: Tensor, x2: Tensor) -> int:
         """How many terms one tile may hold."""
         per_column = any(leaf.structure.form not in (Form.RADIAL, Form.DOT) for leaf in self._opaque)
-        terms = min(_CPU_TERMS, _CPU_NUMBERS // max(1, x1.shape[-1])) if per_column else _CPU_TERMS
+        terms = _CPU_NUMBERS // max(self.inner.footprint, self.right.listing.width if per_column else 0)
         terms *= 1 if x1.device.type == "cpu" else _ACCELERATOR_FACTOR
         return max(1, terms // max(1, batch_of(self, x1, x2).numel() * self.outputs**2))
 
     @cached_property
     def _opaque(self) -> list[Opaque]:
         return [part for part in self.inner.walk() if isinstance(part, Opaque)]
+
+
+def _mean(terms: Tensor, g: Run, hs: Run) -> Tensor:
+    """The weighted sum over the images that are stacked along the last dimension."""
+    terms, shares = terms.unflatten(-1, (len(hs.shares), -1)), g.shares * hs.shares
+    if shares[0] == 1:
+        return terms[..., 0, :]
+    if (shares == shares[0]).all():
+        return terms.sum(-2) * shares[0]
+    return (terms * torch.as_tensor(shares).to(terms)[:, None]).sum(-2)

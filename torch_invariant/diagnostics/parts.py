@@ -8,8 +8,9 @@ import torch
 from gpytorch.kernels import Kernel
 from torch import Tensor
 
+from ..averaging.derived import Residual
 from ..averaging.expressions import Expression, Sum
-from ..averaging.methods import Residual, average, unaveraged
+from ..averaging.methods import average, unaveraged
 from ..groups.group import Group
 from ..kernels import InvariantKernel
 from ..kernels.describe import describe

@@ -8,11 +8,12 @@ from gpytorch.kernels import RBFKernel
 from torch import Tensor
 
 from ..groups.group import Group
-from ..kernels import ResidualKernel, tie_lengthscales
+from ..kernels import ExactKernel
 from ..models.reading import read_count
 from ..models.starting import column_spreads
 
 _TESTED_ROWS = 400  # with more, a departure too small to matter would count
+_TESTED_IMAGES = 6
 _PLAINLY = 8  # standard errors, which an invariant sample exceeds less than once in 2,000 times
 
 
@@ -65,7 +66,13 @@ def looks_invariant(x: Tensor, group: Group) -> bool:
     x = x[some_rows(len(x), _TESTED_ROWS, seed=0)]
     base = RBFKernel(ard_num_dims=x.shape[1]).to(x)
     base.lengthscale = column_spreads(x, group) * x.shape[1] ** 0.5
-    pairs = ResidualKernel(tie_lengthscales(base, group), group)(x).to_dense().fill_diagonal_(0)
+    # A few images stand in for the group, which may have no average for this kernel.
+    points = torch.cat([x, symmetrized(x, group, 0, _TESTED_IMAGES * len(x))])
+    signs = x.new_full((len(points) // len(x),), -len(x) / (len(points) - len(x))).index_fill(
+        0, torch.tensor(0, device=x.device), 1
+    )
+    blocks = ExactKernel(base)(points).to_dense().view(len(signs), len(x), len(signs), len(x))
+    pairs = (signs @ (signs @ blocks.flatten(1)).view(len(x), len(signs), len(x))).fill_diagonal_(0)
     return bool(pairs.sum() <= _PLAINLY * 2**0.5 * pairs.norm() + 1e-10 * pairs.numel())
 
 

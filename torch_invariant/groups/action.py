@@ -46,11 +46,13 @@ class Action:
         return self.generators.shape[1]
 
     @cached_property
+    def readings(self) -> sparse.csr_array:
+        return sparse.vstack([sparse.eye_array(self.width, self.width + 1, format="csr"), self.extras], format="csr")
+
+    @cached_property
     def affine_maps(self) -> list[sparse.csr_array]:
         """Each generator as a matrix, with its offset in a last column."""
-        columns = sparse.eye_array(self.width, self.width + 1, format="csr")
-        readings = sparse.vstack([columns, self.extras], format="csr")
-        return [readings[generator[: self.width]] for generator in self.generators]
+        return [self.readings[generator[: self.width]] for generator in self.generators]
 
     def embed(self, columns: Sequence[int], width: int, skip: int = 0, size: int = 0) -> "Embedding":
         """Place this action on ``columns`` of a wider input, whose first ``skip`` extras belong to others."""

@@ -1,7 +1,6 @@
 """The base class of groups, and their product."""
 
 import math
-from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from functools import cached_property
 from typing import Any
@@ -13,11 +12,12 @@ from torch import Tensor
 from .action import Action, Embedding, Table
 from .closure import action_of
 from .columns import Column
+from .forms import Form
 from .listing import Listing
 
 
-class Group(ABC):
-    """A finite group acting on some columns of the input. Other columns stay fixed.
+class Group:
+    """A compact group acting on some columns of the input. Other columns stay fixed.
 
     Groups are immutable values: they compare, hash, pickle and print as the call that made them.
     """
@@ -28,12 +28,30 @@ class Group(ABC):
     arguments: tuple[Any, ...]
     """Plain constructor arguments that make this group again."""
 
+    is_finite = True
+
     def __init__(self, columns: Sequence[Column], *arguments: Any) -> None:
         vars(self).update(columns=tuple(columns), arguments=arguments, _listings={})
 
-    @abstractmethod
     def _make_action(self) -> Action:
-        """The generators, acting on ``self.columns`` in that order."""
+        """The generators of a finite group, acting on ``self.columns`` in that order."""
+        raise NotImplementedError
+
+    def _make_listing(self, whole: "Group", positions: list[int], width: int) -> Listing:
+        """For ``whole``, a product in which this factor is the hardest to list."""
+        return Listing(whole, positions, width)
+
+    def _shown_arguments(self) -> tuple[object, ...]:
+        return self.arguments
+
+    @property
+    def factors(self) -> tuple["Group", ...]:
+        """Groups whose product this is."""
+        return (self,)
+
+    @cached_property
+    def form(self) -> Form | None:
+        return None
 
     def _count(self) -> int:
         return self._action.order()
@@ -47,9 +65,9 @@ class Group(ABC):
         return self._make_action()
 
     @cached_property
-    def order(self) -> int:
-        """The number of elements, found without listing them."""
-        return self._count()
+    def order(self) -> Any:
+        """The number of elements, found without listing them. Infinity for a continuous or sampled group."""
+        return self._count() if self.is_finite else math.inf
 
     def resolve(self, names: Sequence[str]) -> "Group":
         """The same group, with each column name replaced by its position in ``names``."""
@@ -59,13 +77,20 @@ class Group(ABC):
         """The group as it acts on inputs of ``width`` columns."""
         listings = vars(self)["_listings"]
         if width not in listings:
-            listings[width] = Listing(self, self._positions(width), width)
+            hardest = min(self.factors, key=lambda factor: (factor.is_finite, len(factor.columns)))
+            listings[width] = hardest._make_listing(self, self._positions(width), width)
         return listings[width]
 
     def orbit(self, x: Tensor) -> Tensor:
         """All images of ``x``, with shape ``(order, *x.shape)``. The first is ``x`` itself."""
         listing = self.on(x.shape[-1])
+        listing.check_listable()
         return listing.images(x[..., None, :], listing.elements(0, self.order))[..., 0, :].movedim(-2, 0)
+
+    def random_images(self, x: Tensor, seed: int = 0) -> Tensor:
+        """Each row of ``x``, moved by a random element of its own. The group may be of any size."""
+        rows = (x if x.is_floating_point() else x.double()).reshape(-1, x.shape[-1])
+        return self.on(x.shape[-1]).random_images(rows, np.random.default_rng([seed, 1])).reshape(x.shape)
 
     def _positions(self, width: int) -> list[int]:
         positions = [column for column in self.columns if isinstance(column, int)]
@@ -103,7 +128,7 @@ class Group(ABC):
         raise AttributeError("A group is immutable. Make a new one instead.")
 
     def __repr__(self) -> str:
-        return f"{type(self).__name__}({', '.join(_abridge(argument) for argument in self.arguments)})"
+        return f"{type(self).__name__}({', '.join(_abridge(argument) for argument in self._shown_arguments())})"
 
 
 class Trivial(Group):
@@ -127,8 +152,16 @@ class Product(Group):
 
     def __init__(self, first: Group, second: Group) -> None:
         super().__init__(tuple(dict.fromkeys(first.columns + second.columns)), first, second)
-        if not self._disjoint:
-            _ = self._action  # refuses a product that is not finite, here and not at first use
+        vars(self)["is_finite"] = first.is_finite and second.is_finite
+        # A product that has no average is refused here, and not at first use.
+        if self.is_finite and not self._disjoint:
+            _ = self._action
+        elif not self.is_finite and all(isinstance(column, int) for column in self.columns):
+            self.on(max(map(int, self.columns), default=0) + 1)
+
+    @property
+    def factors(self) -> tuple[Group, ...]:
+        return tuple(dict.fromkeys(factor for group in self.arguments for factor in group.factors))
 
     @property
     def _disjoint(self) -> bool:

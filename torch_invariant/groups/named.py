@@ -3,6 +3,7 @@
 import math
 from abc import abstractmethod
 from collections.abc import Iterator, Sequence
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -10,9 +11,13 @@ from scipy import sparse
 
 from .action import Action, Table, powers
 from .columns import Blocks, Columns, flatten, is_count, plain, position, read_blocks
+from .forms import Form, Reorderings, Shifts
 from .group import Group
+from .listing import too_large
 
 Cycle = tuple[Table, int]
+
+MAX_FLIPS = 1_024  # each needs a generator of its own
 
 
 class _Named(Group):
@@ -22,8 +27,11 @@ class _Named(Group):
     def _cycles(self) -> Iterator[Cycle]:
         """Permutations of the readings, each with the number of its powers to use."""
 
+    def _generators(self) -> list[Table]:
+        return [cycle for cycle, _ in self._cycles()]
+
     def _make_action(self) -> Action:
-        return Action.permuting(np.array([cycle for cycle, _ in self._cycles()]))
+        return Action.permuting(np.array(self._generators()))
 
     def _count(self) -> int:
         return math.prod(count for _, count in self._cycles())
@@ -56,6 +64,9 @@ class _OfBlocks(_Named):
         grid[:count] = np.roll(grid[:count], -1, axis=0)
         return grid.ravel()
 
+    def _turn_and_swap(self) -> list[Table]:
+        return [self._turn(len(self.blocks)), self._turn(2)]
+
     def _reorderings(self) -> Iterator[Cycle]:
         return ((self._turn(count), count) for count in range(len(self.blocks), 0, -1))
 
@@ -72,6 +83,13 @@ class Symmetric(_OfBlocks):
     def _cycles(self) -> Iterator[Cycle]:
         return self._reorderings()
 
+    def _generators(self) -> list[Table]:
+        return self._turn_and_swap()
+
+    @cached_property
+    def form(self) -> Form:
+        return Reorderings(np.array(self.blocks), permuted=True)
+
     def _count(self) -> int:
         return math.factorial(len(self.blocks))
 
@@ -82,6 +100,10 @@ class Cyclic(_OfBlocks):
     def _cycles(self) -> Iterator[Cycle]:
         yield self._turn(len(self.blocks)), len(self.blocks)
 
+    @cached_property
+    def form(self) -> Form | None:
+        return Shifts(np.array(self.blocks).T)
+
 
 class Dihedral(Cyclic):
     """Cyclic shifts and reversals: sites on a ring that may also be turned over."""
@@ -90,6 +112,16 @@ class Dihedral(Cyclic):
         yield from super()._cycles()
         if len(self.blocks) > 2:  # on fewer sites a reversal is already a shift
             yield self._grid()[::-1].ravel(), 2
+
+    @cached_property
+    def form(self) -> None:
+        return None
+
+    @property
+    def factors(self) -> tuple[Group, ...]:
+        half = len(self.blocks) // 2
+        reversal = [Symmetric([flatten(self.blocks[:half]), flatten(self.blocks[::-1][:half])])] if half else []
+        return Cyclic(self.blocks), *reversal
 
 
 class SignFlips(_OfBlocks):
@@ -112,7 +144,14 @@ class SignFlips(_OfBlocks):
         super().__init__(blocks, plain(centers.squeeze()))
 
     def _cycles(self) -> Iterator[Cycle]:
+        if len(self.blocks) > MAX_FLIPS:
+            raise too_large(self, f"the limit is {MAX_FLIPS:,} independent flips")
         return _flips(self._grid())
+
+    @cached_property
+    def form(self) -> Form:
+        centres = np.broadcast_to(self.arguments[1], len(self.columns)).reshape(len(self.blocks), -1)
+        return Reorderings(np.array(self.blocks), permuted=False, centres=centres.copy())
 
     def _make_action(self) -> Action:
         return _with_mirror_images(super()._make_action(), self.arguments[1])
@@ -128,6 +167,15 @@ class SignedPermutations(_OfBlocks):
         for turn, count in self._reorderings():
             yield np.concatenate([turn, turn + len(turn)]), count
         yield from _flips(self._grid())
+
+    def _generators(self) -> list[Table]:
+        return [np.concatenate([turn, turn + len(turn)]) for turn in self._turn_and_swap()] + [
+            next(_flips(self._grid()))[0]
+        ]
+
+    @cached_property
+    def form(self) -> Form:
+        return Reorderings(np.array(self.blocks), permuted=True, centres=np.zeros(np.shape(self.blocks)))
 
     def _make_action(self) -> Action:
         return _with_mirror_images(super()._make_action(), 0.0)
@@ -166,6 +214,10 @@ class Translations(_Named):
         (shape,) = self.arguments
         pixels = np.arange(len(self.columns)).reshape(shape)
         return ((np.roll(pixels, 1, axis).ravel(), side) for axis, side in enumerate(shape))
+
+    @cached_property
+    def form(self) -> Form:
+        return Shifts(np.reshape(self.columns, (1, *self.arguments[0])))
 
 
 def _flips(grid: Table) -> Iterator[Cycle]:

@@ -17,7 +17,7 @@ def sifted_order(generators: Permutation) -> int:
     identity = np.arange(generators.shape[1])
     # Each level has a point, elements that fix all earlier points, and a way back from each image of its point.
     levels: list[tuple[int, list[Permutation], dict[int, Permutation]]] = []
-    elements, passes = _random_elements(generators), 0
+    elements, passes = random_elements(generators, np.random.default_rng(0)), 0
     while passes < _PASSES:
         element = next(elements)
         for point, movers, back in levels:  # noqa: B007
@@ -42,9 +42,8 @@ def sifted_order(generators: Permutation) -> int:
     return math.prod(len(back) for _, _, back in levels)
 
 
-def _random_elements(generators: Permutation) -> Iterator[Permutation]:
-    """Product replacement, from a fixed seed of its own."""
-    random = np.random.default_rng(0)
+def random_elements(generators: Permutation, random: np.random.Generator) -> Iterator[Permutation]:
+    """A walk by product replacement."""
     pool = list(generators) * math.ceil(_MIN_POOL / len(generators))
     element, count = pool[0], len(pool)
     while True:

@@ -2,6 +2,7 @@
 
 from .exact import ExactKernel
 from .invariant import InvariantKernel, ResidualKernel
+from .matern import GeneralMaternKernel
 from .tying import tie_lengthscales
 
-__all__ = ["ExactKernel", "InvariantKernel", "ResidualKernel", "tie_lengthscales"]
+__all__ = ["ExactKernel", "GeneralMaternKernel", "InvariantKernel", "ResidualKernel", "tie_lengthscales"]

@@ -6,9 +6,10 @@ import torch
 from gpytorch.kernels import Kernel
 from torch import Tensor
 
+from ..averaging.derived import normalized, residual
 from ..averaging.expressions import Expression
 from ..averaging.leaves import Structure
-from ..averaging.methods import average, methods, normalized, residual
+from ..averaging.methods import average, methods
 from ..groups.group import Group, as_group
 from ..groups.listing import Listing
 from .base import WrappingKernel
@@ -37,7 +38,6 @@ class _GroupKernel(WrappingKernel):
 
     def _describe_base(self, x: Tensor, params: dict[str, Any]) -> tuple[Expression, Listing]:
         listing = self.group.on(x.shape[-1])
-        listing.check_listable()
         base = describe(self.base_kernel, x, **params)
         if self.commutes and x.numel() and base.obstacle(listing):
             self._probe(x, listing, params)
@@ -58,7 +58,7 @@ class _GroupKernel(WrappingKernel):
         perturbed = base.bind([value + 0.3 * (1 + value.abs()).sqrt() * noise(value) for value in base.tensors])
         for kernel in (base, perturbed):
             expected = kernel.dense(points, points).nan_to_num(0)
-            for moved in listing.images(points, listing.generators):
+            for moved in listing.generator_images(points):
                 error = (kernel.dense(moved, moved) - expected).nan_to_num(0).abs().max()
                 if error > torch.finfo(x.dtype).eps ** 0.4 * expected.abs().max():
                     raise NotCommutingError(
@@ -97,6 +97,16 @@ class InvariantKernel(_GroupKernel):
     ) -> None:
         super().__init__(base_kernel, group, commutes=commutes, **kwargs)
         self.normalize = normalize
+
+    @torch.no_grad()
+    def invariance_error(self, x: Any, seed: int = 0) -> float:
+        """The root mean square change of the Gram matrix when one side moves at random, relative to its size.
+
+        It is rounding error, unless the group comes from ``from_sampler``.
+        """
+        x, _ = self._read(x, None)
+        gram, moved = (self._evaluate(rows, x, False).to_dense() for rows in (x, self.group.random_images(x, seed)))
+        return ((moved - gram).norm() / gram.norm()).nan_to_num(0).item()
 
     def expression(self, x: Tensor, **params: Any) -> Expression:
         return (normalized if self.normalize else average)(*self._describe_base(x, params), declared=self.commutes)

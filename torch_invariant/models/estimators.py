@@ -157,8 +157,6 @@ class KernelRidge(_Regressor):
             raise ValueError(f"averaging must be one of {AVERAGING}; found {self.averaging!r}.")
         if self.alpha is not None and not (isinstance(self.alpha, Real) and 0 <= float(self.alpha) < math.inf):
             raise ValueError(f"alpha must be a finite number from 0, or None to choose it; found {self.alpha!r}.")
-        if self.averaging != "none":
-            self.group_.on(x.shape[1]).check_listable()
         kernel, centre = self._own_kernel(), bool(self.fit_intercept)
         if kernel is None:
             kernel, result = choose_kernel(x, y, self.group_, self.averaging == "kernel", centre)

@@ -49,7 +49,6 @@ class InvariantGP(ExactGP):
 
     def __init__(self, train_x: Any, train_y: Any, group: Group | None, base_kernel: Kernel | None = None) -> None:
         group, (x, y) = as_group(group), _read_training_data(train_x, train_y)
-        group.on(x.shape[-1]).check_listable()
         spreads, batch = column_spreads(x, group), y.shape[:-1]
         if base_kernel is None:
             positive = on_log_scale(x.new_zeros(()))

@@ -41,6 +41,7 @@ class RidgePredictor(torch.nn.Module):
         self.register_buffer("intercept", y.mean(0) if centre else torch.zeros_like(y[0]))
         with torch.no_grad():
             operator = ridge_matrix(kernel, group, averaging, x)
+            ridge_matrix(kernel, group, averaging, x, x[:1]).check_size()  # refuses now what could never predict
             check_memory(operator.shape, x.dtype, x.device)
             gram, columns = operator.to_dense(), (y - self.intercept).reshape(len(y), -1)
             self.alpha = choose_ridge(gram, columns, centre) if alpha is None else alpha

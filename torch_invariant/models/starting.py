@@ -14,8 +14,7 @@ def column_spreads(x: Tensor, group: Group) -> Tensor:
     """The standard deviation of each column over all images of ``x``, pooled where the group mixes columns."""
     rows, listing = x.detach().flatten(0, -2), group.on(x.shape[-1])
     centre = listing.mean_image(rows.mean(0))
-    variances = orbit_means((rows - centre).square().mean(0), listing.column_orbits)
-    return _unless_constant(variances.sqrt(), orbit_means(centre.abs(), listing.column_orbits))
+    return _unless_constant(listing.column_variances(rows).sqrt(), orbit_means(centre.abs(), listing.column_orbits))
 
 
 def target_spread(y: Tensor) -> Tensor:

@@ -76,7 +76,8 @@ class _NetworkKernel(LeafKernel):
 
     def leaf(self, x: Tensor, columns: list[int] | None) -> Profiled:
         function = _PROFILES.get(self.activation, layers.piecewise_linear)
-        profile = Profile(function, setting=(self.depth, self.negative_slope, self._with_tangent), reads_norms=True)
+        setting = self.depth, self.negative_slope, self._with_tangent
+        profile = Profile(function, setting=setting, reads_norms=True, gives_slopes=False, cost=1 + 2 * self.depth)
         theta = torch.stack([self.weight_variance, self.bias_variance], dim=-1)[..., None, :].to(x)
         one, width = x.new_ones(1, 1), x.shape[-1] if columns is None else len(columns)
         return Profiled(Structure(type(self).__name__, Form.DOT, columns), profile, one / width, theta, one)

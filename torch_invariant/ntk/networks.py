@@ -5,7 +5,7 @@ from torch import Tensor, nn
 
 from ..groups.action import Table
 from ..groups.group import Group, as_group
-from ..groups.listing import Images
+from ..groups.images import Images
 
 _ROWS_AT_ONCE = 1 << 14
 

@@ -14,6 +14,9 @@ STATEFUL = (torch.nn.Module, torch.distributions.Distribution, torch.distributio
 _OURS = {
     "groups.Cyclic": "groups.named.Cyclic",
     "groups.Dihedral": "groups.named.Dihedral",
+    "groups.Orthogonal": "groups.continuous.Orthogonal",
+    "groups.Rotations": "groups.continuous.Rotations",
+    "groups.from_sampler": "groups.sampled.SampledGroup",
     "groups.Product": "groups.group.Product",
     "groups.SignFlips": "groups.named.SignFlips",
     "groups.SignedPermutations": "groups.named.SignedPermutations",
@@ -24,6 +27,7 @@ _OURS = {
     "groups.from_matrices": "groups.generated.MatrixGroup",
     "groups.from_permutations": "groups.generated.PermutationGroup",
     "ExactKernel": "kernels.exact.ExactKernel",
+    "GeneralMaternKernel": "kernels.matern.GeneralMaternKernel",
     "InvariantKernel": "kernels.invariant.InvariantKernel",
     "ResidualKernel": "kernels.invariant.ResidualKernel",
     "Tied": "kernels.tying.Tied",

@@ -1,7 +1,7 @@
 """The fused sum as an expression, with its gradients."""
 
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -10,8 +10,9 @@ from torch import Tensor
 
 from ..expressions import batch_of
 from ..leaves import Profiled
-from ..pieces import add_up_gradients, needs_plain_torch
-from ..tiled import TiledAverage
+from ..pieces import add_up_gradients
+from ..shortcut import is_fusable
+from ..tiled import TERM_WIDTH, TiledAverage
 
 if TYPE_CHECKING:
     from .launch import FusedSum
@@ -30,8 +31,7 @@ class FusedAverage(TiledAverage):
     """False for the parts of a sum, whose memory must not grow with their number."""
 
     def dense(self, x1: Tensor, x2: Tensor) -> Tensor:
-        fusable = x1.device.type == "cpu" and x1.dtype in (torch.float32, torch.float64)
-        if not fusable or not x1.numel() or not x2.numel() or needs_plain_torch():
+        if not is_fusable(x1) or not x1.numel() or not x2.numel():
             return super().dense(x1, x2)
         if x1.dim() > 2 and x2.dim() == 2 and not self.batch_shape:
             return self.dense(x1.flatten(0, -2), x2).unflatten(0, x1.shape[:-1])
@@ -39,8 +39,13 @@ class FusedAverage(TiledAverage):
             return self.transposed().dense(x2, x1).mT.contiguous()
         return _Fused.apply(self, torch.is_grad_enabled(), x1, x2, *self.tensors)
 
-    def method(self, device: torch.device) -> str:
-        return f"fused {self._kind}: {self.reason}" if device.type == "cpu" else super().method(device)
+    @cached_property
+    def cost(self) -> float:
+        width = len(self.inner.structure.columns or range(self.right.listing.width))
+        return self.terms * (self.inner.profile.cost + width / TERM_WIDTH)
+
+    def _engine(self, device: torch.device) -> str:
+        return "fused" if device.type == "cpu" else "tiled"
 
     def _max_terms(self, device: torch.device) -> float:
         return MAX_FUSED_TERMS if device.type == "cpu" else super()._max_terms(device)

@@ -11,6 +11,8 @@ from typing import Any
 import numba
 from numba.extending import register_jitable
 
+Array = Any
+
 # Without reference counts, passing arrays between functions is free.
 OPTIONS = {"_nrt": False, "error_model": "numpy", "no_cfunc_wrapper": True}
 INLINED = {"forceinline": True, "error_model": "numpy", "no_cfunc_wrapper": True}

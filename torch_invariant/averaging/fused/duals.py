@@ -1,4 +1,4 @@
-"""Lanes that carry four derivatives with them, for profiles whose gradient is too long to write by hand."""
+"""Lanes that carry five derivatives with them, for profiles whose gradient is too long to write by hand."""
 
 import operator
 from typing import Any, NamedTuple
@@ -10,35 +10,38 @@ from . import elementary  # noqa: F401  # defines the operations on the lanes in
 from .compiling import INLINED
 from .lanes import full, if_less
 
+VARIABLES = 5
+
 
 class Dual(NamedTuple):
     value: Any
-    slopes: tuple[Any, Any, Any, Any]
+    slopes: tuple[Any, Any, Any, Any, Any]
 
 
 @register_jitable(**INLINED)
-def as_variables(s: Any, u: Any, v: Any, theta: Any, eta: Any) -> tuple[Dual, ...]:
-    """The arguments of a profile. ``u``, which belongs to the row, is held fixed."""
-    o, i = full(s, 0.0), full(s, 1.0)
+def as_variables(a: Any, b: Any, c: Any, d: Any, e: Any) -> tuple[Dual, ...]:
+    o, i = full(a, 0.0), full(a, 1.0)
     return (
-        Dual(s, (i, o, o, o)),
-        Dual(u, (o, o, o, o)),
-        Dual(v, (o, i, o, o)),
-        Dual(theta, (o, o, i, o)),
-        Dual(eta, (o, o, o, i)),
+        Dual(a, (i, o, o, o, o)),
+        Dual(b, (o, i, o, o, o)),
+        Dual(c, (o, o, i, o, o)),
+        Dual(d, (o, o, o, i, o)),
+        Dual(e, (o, o, o, o, i)),
     )
 
 
 @register_jitable(**INLINED)
 def _chain(value: Any, slope: Any, a: Dual) -> Dual:
     u = a.slopes
-    return Dual(value, (slope * u[0], slope * u[1], slope * u[2], slope * u[3]))
+    return Dual(value, (slope * u[0], slope * u[1], slope * u[2], slope * u[3], slope * u[4]))
 
 
 @register_jitable(**INLINED)
 def _chain_both(value: Any, p: Any, a: Dual, q: Any, b: Dual) -> Dual:
     u, v = a.slopes, b.slopes
-    return Dual(value, (p * u[0] + q * v[0], p * u[1] + q * v[1], p * u[2] + q * v[2], p * u[3] + q * v[3]))
+    return Dual(
+        value, (p * u[0] + q * v[0], p * u[1] + q * v[1], p * u[2] + q * v[2], p * u[3] + q * v[3], p * u[4] + q * v[4])
+    )
 
 
 def _is_dual(kind: Any) -> bool:
@@ -95,4 +98,19 @@ def _root(s: Dual) -> Dual:
     return _chain(value, 0.5 * operations.inverse(value), s)
 
 
-overload(operations.root, jit_options=INLINED, strict=False)(lambda s: _root if _is_dual(s) else None)
+def _decay(r: Dual) -> Dual:
+    value = operations.decay(r.value)
+    return _chain(value, -1.0 * value, r)
+
+
+def _log1p(u: Dual) -> Dual:
+    return _chain(operations.log1p(u.value), 1.0 / (1.0 + u.value), u)
+
+
+def _rule_of_one(function: Any, rule: Any) -> None:
+    overload(function, jit_options=INLINED, strict=False)(lambda a: rule if _is_dual(a) else None)
+
+
+_rule_of_one(operations.root, _root)
+_rule_of_one(operations.decay, _decay)
+_rule_of_one(operations.log1p, _log1p)

@@ -1,32 +1,26 @@
-"""Cuts a fused sum into tiles, and runs them on as many threads as torch uses."""
+"""Cuts a fused sum into tiles."""
 
 import math
-import os
-from collections import deque
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from functools import cache
+from functools import partial
 from itertools import product
 from typing import TypeVar
 
 import numpy as np
-import torch
 
-from ...groups.listing import Images
+from ...groups.images import Images
 from ..profiles import Profile
+from .compiling import Array
 from .lanes import lane_count
-from .loops import Array, Problem, Scratch, compiled, make_scratch
+from .loops import Problem, Scratch, compiled, make_scratch
+from .threads import divide, run_all
 
 Bounds = tuple[int, int, int, int, int, int]
 Result = TypeVar("Result")
 
-# Work is counted in terms of a narrow input, of which a core does about a billion a second.
-_WORTH_THREADS = 400_000
-_MAX_JOB = 50_000_000  # an interrupt waits for one job
 _MAX_TABLE = 1 << 17
 _MAX_SIDE = 256
-_MAX_PENDING = 256  # bounds the partial gradients that wait to be summed
 
 
 @dataclass(frozen=True)
@@ -93,41 +87,21 @@ class FusedSum:
                 yield Problem(self.x, self.y, gs, hs, *parameters, self.symmetric)
 
     def _run(self, problem: Problem, run_job: Callable[[Problem, Scratch, Bounds], Result]) -> Iterator[Result]:
-        """The results of all jobs, in order. The calling thread works too."""
-        jobs, threads = _plan(problem)
+        """The results of all jobs, in order."""
+        jobs, threads = _plan(problem, self.profile.cost)
         _, _, _, rows, _, columns = jobs[0]
         scratches = [make_scratch(self.x.dtype, len(self.columns), rows, columns) for _ in range(threads)]
-        for first in range(0, len(jobs), _MAX_PENDING):
-            waiting = deque(enumerate(jobs[first : first + _MAX_PENDING]))
-            results: dict[int, Result] = {}
-
-            def drain(work: Scratch, waiting: deque = waiting, results: dict = results) -> None:
-                while True:
-                    try:
-                        number, bounds = waiting.popleft()
-                    except IndexError:
-                        return
-                    results[number] = run_job(problem, work, bounds)
-
-            helpers = [_pool(os.getpid()).submit(drain, work) for work in scratches[1:]]
-            try:
-                drain(scratches[0])
-            finally:
-                waiting.clear()
-                for helper in helpers:
-                    if not helper.cancel():
-                        helper.result()
-            yield from (results[number] for number in sorted(results))
+        return run_all(jobs, partial(run_job, problem), scratches)
 
 
-def _plan(problem: Problem) -> tuple[list[Bounds], int]:
+def _plan(problem: Problem, cost: float) -> tuple[list[Bounds], int]:
     """Tiles that write to different entries, enough of them to share out evenly, and a number of threads."""
     batch, rows, columns = len(problem.x), problem.x.shape[1], problem.y.shape[1]
     lanes = lane_count(problem.x.dtype)
-    entry_work = len(problem.left) * len(problem.right) * (1 + problem.left.shape[1] / 40)
+    entry_work = len(problem.left) * len(problem.right) * (cost + problem.left.shape[1] / 40)
     work = batch * rows * max(columns, lanes) * entry_work / (2 if problem.symmetric else 1)
-    threads = torch.get_num_threads() if work > _WORTH_THREADS else 1
-    entries = max(1, int(min(_MAX_JOB, work / (6 * threads) if threads > 1 else _MAX_JOB) / entry_work))
+    threads, job_work = divide(work)
+    entries = max(1, int(job_work / entry_work))
 
     width = min(columns, _MAX_SIDE, lanes * max(1, 4 * math.isqrt(entries) // lanes))
     height = min(rows, _MAX_SIDE, max(1, entries // max(width, lanes)))
@@ -138,9 +112,3 @@ def _plan(problem: Problem) -> tuple[list[Bounds], int]:
         if not problem.symmetric or c < r + height
     ]
     return jobs, min(threads, len(jobs))
-
-
-@cache
-def _pool(process: int) -> ThreadPoolExecutor:
-    """One pool for each process, since threads do not survive a fork."""
-    return ThreadPoolExecutor(os.cpu_count(), thread_name_prefix="torch_invariant")

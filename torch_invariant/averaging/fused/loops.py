@@ -8,19 +8,18 @@ times faster, and go back to differences wherever a pair is so *near* that the p
 """
 
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import numpy as np
-import torch
 from numba.extending import register_jitable
 
 from ..distances import NARROW, NEAR
-from .compiling import INLINED, OPTIONS, cached_on_disk, register_module
+from .compiling import INLINED, OPTIONS, Array, cached_on_disk, register_module
 from .duals import as_variables
 from .lanes import any_less, full, lane_count, load, store, total
+from .threads import aligned
 
-Array = Any
 PANEL = 48
 
 
@@ -63,12 +62,7 @@ def make_scratch(dtype: np.dtype, width: int, rows: int, columns: int) -> Scratc
     lanes = lane_count(dtype)
     blocks = -(-columns // lanes)
     panel, packed, tile = (PANEL, width), (blocks * width, lanes), (rows, blocks * lanes)
-    precision = torch.float64 if dtype.itemsize == 8 else torch.float32
-
-    def empty(*shape: int) -> Array:
-        # torch aligns its memory to cache lines.
-        return torch.empty(shape, dtype=precision, device="cpu").numpy()
-
+    empty = partial(aligned, dtype)
     return Scratch(
         images=empty(*panel),
         centred_images=empty(*panel),
@@ -92,7 +86,7 @@ def make_scratch(dtype: np.dtype, width: int, rows: int, columns: int) -> Scratc
 
 
 @register_jitable(**INLINED)
-def _add(array: Array, index: int, vector: Any) -> None:
+def add(array: Array, index: int, vector: Any) -> None:
     store(array, index, load(array, index) + vector)
 
 
@@ -103,7 +97,7 @@ def _clear(array: Array, vectors: int) -> None:
 
 
 @register_jitable(**OPTIONS)
-def _multiply(numbers: Array, rows: int, depth: int, vectors: Array, first: int, out: Array) -> None:
+def multiply(numbers: Array, rows: int, depth: int, vectors: Array, first: int, out: Array) -> None:
     """``out[p] = sum over k of numbers[p, k] * vectors[first + k]``, three rows at a time in registers."""
     for p0 in range(0, rows, 3):
         p1, p2 = min(p0 + 1, rows - 1), min(p0 + 2, rows - 1)
@@ -135,7 +129,7 @@ def _pack_columns(work: Scratch, y: Array, element: Array, weights: Array, radia
         for block in range(blocks):
             centred = load(work.columns, block * width + k) - work.centre[k]
             store(work.weighted_columns, block * width + k, centred * weights[k])
-            _add(work.column_norms, block, centred * weights[k] * centred)
+            add(work.column_norms, block, centred * weights[k] * centred)
 
 
 @register_jitable(fastmath={"reassoc", "contract"}, **OPTIONS)
@@ -176,7 +170,7 @@ def _measure_columns(work: Scratch, blocks: int, weights: Array) -> None:
     for block in range(blocks):
         for k in range(len(weights)):
             column = load(work.columns, block * len(weights) + k)
-            _add(work.column_lengths, block, column * weights[k] * column)
+            add(work.column_lengths, block, column * weights[k] * column)
 
 
 @register_jitable(**OPTIONS)
@@ -184,7 +178,7 @@ def _pair_up(work: Scratch, count: int, block: int, weights: Array, radial: bool
     """The profile's argument for each image in the panel against one block."""
     width = len(weights)
     if wide:
-        _multiply(work.centred_images, count, width, work.weighted_columns, block * width, work.pairs)
+        multiply(work.centred_images, count, width, work.weighted_columns, block * width, work.pairs)
     for p in range(count):
         near = radial
         if wide and radial:
@@ -216,8 +210,8 @@ def _pull_back(work: Scratch, count: int, block: int, radial: bool, wide: bool) 
                 difference = column - work.images[p, k]
                 pull = load(work.pairs, p) * difference
                 first, second = first + pull, second + pull * difference
-        _add(work.column_gradient, block * width + k, 2.0 * first)
-        _add(work.weight_gradient, k, second)
+        add(work.column_gradient, block * width + k, 2.0 * first)
+        add(work.weight_gradient, k, second)
     if not wide:
         return
     column_sum = zero
@@ -225,13 +219,13 @@ def _pull_back(work: Scratch, count: int, block: int, radial: bool, wide: bool) 
         if work.near[p]:
             store(work.pairs, p, zero)
         column_sum = column_sum + load(work.pairs, p)
-        _add(work.image_sums, p, load(work.pairs, p))
-    _multiply(work.centred_images.T, width, count, work.pairs, 0, work.moments)
+        add(work.image_sums, p, load(work.pairs, p))
+    multiply(work.centred_images.T, width, count, work.pairs, 0, work.moments)
     for k in range(width):
         column, moment = load(work.columns, block * width + k) - work.centre[k], load(work.moments, k)
         pull = column * column_sum - moment
-        _add(work.column_gradient, block * width + k, 2.0 * pull if radial else moment)
-        _add(work.weight_gradient, k, column * (pull - moment if radial else moment))
+        add(work.column_gradient, block * width + k, 2.0 * pull if radial else moment)
+        add(work.weight_gradient, k, column * (pull - moment if radial else moment))
 
 
 @register_jitable(**OPTIONS)
@@ -327,7 +321,7 @@ def compiled(
                             elif backward:
                                 u, v = full(s, work.row_lengths[p]), load(work.column_lengths, block)
                                 dual = profile(*as_variables(s, u, v, theta, eta), problem.setting)
-                                value, (slope, length_slope, theta_slope, eta_slope) = dual.value, dual.slopes
+                                value, (slope, _, length_slope, theta_slope, eta_slope) = dual.value, dual.slopes
                                 d_length = d_length + load(work.tile, entry) * length_slope
                                 d_eta = d_eta + load(work.tile, entry) * eta_slope
                             else:
@@ -340,16 +334,16 @@ def compiled(
                                 continue
                             first, second = first + value, second + slope * s
                             if p + 1 == count or work.owners[p + 1] != work.owners[p]:
-                                _add(work.tile, entry, first)
+                                add(work.tile, entry, first)
                                 if len(other):
-                                    _add(work.stretch_tile, entry, second)
+                                    add(work.stretch_tile, entry, second)
                                 first = second = zero
                         if backward:
                             d_scale, d_theta = d_scale + first, d_theta + second
                             _pull_back(work, count, block, radial, wide)
                             if reads_norms:
                                 for k in range(block * width, (block + 1) * width):
-                                    _add(work.column_gradient, k, load(work.columns, k) * d_length * (2.0 * scale))
+                                    add(work.column_gradient, k, load(work.columns, k) * d_length * (2.0 * scale))
                     if backward and wide and radial:
                         _add_image_squares(work, count, d_parameters[b - b0, :width])
                 if backward and len(other):

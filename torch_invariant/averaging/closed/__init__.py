@@ -1,0 +1,1 @@
+"""Averages by a formula, with no sum over the group."""

@@ -1,0 +1,40 @@
+"""The Matérn kernel of any smoothness."""
+
+from numbers import Real
+from typing import Any
+
+from torch import Tensor
+
+from ..averaging.leaves import Form, Profiled, Structure
+from ..averaging.mixtures import matern_profile
+from .base import LeafKernel
+from .tying import ties
+
+
+class GeneralMaternKernel(LeafKernel):
+    """The Matérn kernel for any ``nu`` from 0.1, to 1e-8. It takes the other arguments of GPyTorch's ``MaternKernel``.
+
+    >>> import torch
+    >>> kernel = GeneralMaternKernel(nu=1.0).initialize(lengthscale=1.0)
+    >>> round(kernel(torch.tensor([0.0]), torch.tensor([1.0])).to_dense().item(), 4)
+    0.4443
+    """
+
+    has_lengthscale = True
+    nu: float
+
+    def __init__(self, nu: float, **kwargs: Any) -> None:
+        if not isinstance(nu, Real) or not 0.1 <= float(nu) <= 1e6:
+            raise ValueError(f"nu must be a number from 0.1 to 1e6; found {nu!r}. RBFKernel is its limit.")
+        super().__init__(**kwargs)
+        self.nu = float(nu)
+
+    def leaf(self, x: Tensor, columns: list[int] | None) -> Profiled:
+        structure, one = Structure(type(self).__name__, Form.RADIAL, columns, ties(self)), x.new_ones(1, 1)
+        width = x.shape[-1] if columns is None else len(columns)
+        if self.ard_num_dims not in (None, width):
+            raise ValueError(f"{structure.name} has ard_num_dims={self.ard_num_dims}, but reads {width} columns.")
+        return Profiled(structure, matern_profile(self.nu), self.lengthscale.to(x) ** -2, one, one)
+
+    def extra_repr(self) -> str:
+        return f"nu={self.nu}"
