@@ -62,6 +62,10 @@ MODELS = {
     "rotations": lambda: ti.GPRegressor(
         groups.Orthogonal(2) * groups.Rotations(2, columns=[2, 3], tolerance=1e-6), ti.GeneralMaternKernel(2.0)
     ).fit(X, Y),
+    "sparse_gp": lambda: ti.GPRegressor(groups.Cyclic(4), solver=ti.solvers.Nystrom(6)).fit(
+        X, np.column_stack([Y, -Y])
+    ),
+    "iterative_gp": lambda: ti.GPRegressor(groups.Cyclic(4), solver=ti.solvers.ConjugateGradients(1e-10)).fit(X, Y),
     "classifier": lambda: ti.KernelRidgeClassifier(groups.Cyclic(4), ti.ntk.NTKKernel(2, "gelu")).fit(X, Y > 1),
     "network_kernels": lambda: (
         ti.ntk.NNGPKernel(1, "leaky_relu", bias_variance=0)

@@ -4,7 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from . import diagnostics, groups, ntk, plots
+    from . import diagnostics, groups, ntk, plots, solvers
     from .kernels import ExactKernel, GeneralMaternKernel, InvariantKernel, ResidualKernel, tie_lengthscales
     from .models.classifier import KernelRidgeClassifier
     from .models.estimators import GPRegressor, KernelRidge
@@ -30,6 +30,7 @@ __all__ = [
     "ntk",
     "plots",
     "save",
+    "solvers",
     "tie_lengthscales",
 ]
 

@@ -53,6 +53,11 @@ class Expression:
         return None if None in parts else frozenset().union(*filter(None, parts))
 
     @cached_property
+    def is_symmetric(self) -> bool:
+        """Whether that is sure. It is not for an average over one input only."""
+        return getattr(self, "symmetric", True) and all(part.is_symmetric for part in self.children)
+
+    @cached_property
     def outputs(self) -> int:
         return max((part.outputs for part in self.children), default=1)
 
@@ -212,6 +217,10 @@ class Mapped(Average):
 
     def scaled(self, factor: Tensor) -> Expression:
         return replace(self, inner=self.inner.scaled(factor))
+
+    @property
+    def symmetric(self) -> bool:
+        return self.left == self.right
 
     def _changed(self, x1: Tensor, x2: Tensor) -> tuple[Tensor, Tensor]:
         if self.left and self.right:

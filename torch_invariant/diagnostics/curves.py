@@ -13,8 +13,8 @@ from tqdm.auto import tqdm
 
 from ..groups.group import Group
 from ..kernels.invariant import NotCommutingError
-from ..models.fitting import QUIET_SECONDS
 from ..models.reading import read_count
+from ..progress import progress_bar
 from .bounds import gap_bound
 from .fitted import Fitted, read_model
 from .functions import ridge_solver
@@ -162,7 +162,7 @@ def _validating(model: Fitted, max_size: int, seed: int) -> Iterator[_Validation
         raise ValueError(f"Cross-validation needs at least {LEAST_POINTS} training points; found {len(model.x)}.")
     # A fit to a handful of points may well not converge. Its error is what a user with so few would get.
     with (
-        tqdm(desc="Cross-validating", unit=" fits", delay=QUIET_SECONDS, leave=False) as bar,
+        progress_bar("Cross-validating", "fits") as bar,
         warnings.catch_warnings(action="ignore", category=ConvergenceWarning),
     ):
         yield _Validation(model, max_size, seed, bar)

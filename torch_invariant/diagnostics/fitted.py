@@ -17,6 +17,7 @@ from ..groups.columns import is_count
 from ..groups.group import Group, as_group
 from ..kernels import ExactKernel, InvariantKernel
 from ..models.estimators import GPRegressor, KernelRidge
+from ..models.nystrom import SparseGP
 from ..models.ridge import RidgePredictor
 from ..models.starting import forget_lengthscales, with_scale
 
@@ -43,7 +44,7 @@ class Fitted:
 def count_targets(model: Any) -> int:
     inner = getattr(model, "model_", model)
     if isinstance(inner, RidgePredictor):
-        return inner.targets[0].numel()
+        return inner.intercept.numel()
     return len(inner.models) if isinstance(inner, IndependentModelList) else 1
 
 
@@ -59,6 +60,8 @@ def read_model(model: Any, group: Group | None, target: int | None) -> Fitted:
     if index is None or not is_count(index, least=0) or index >= count:
         raise ValueError(f"The model has {count} targets. Pick one with target=, from 0 to {count - 1}.")
     inner = getattr(model, "model_", model)
+    if isinstance(inner, SparseGP | torch.nn.ModuleList):
+        raise ValueError("A Nyström model keeps no training data. Ask about one fitted exactly to a few thousand rows.")
     if isinstance(inner, RidgePredictor):
         kernel, own_group, x, alpha = deepcopy(inner.base_kernel), inner.group, inner.centers, inner.alpha
         y, intercept = inner.targets.reshape(len(x), -1)[:, index], inner.intercept.flatten()[index].item()
@@ -69,7 +72,9 @@ def read_model(model: Any, group: Group | None, target: int | None) -> Fitted:
         base, scale, own_group, intercept = _read_gp(gp)
         x, y, alpha, averaged = gp.train_inputs[0], gp.train_targets, gp.likelihood.noise.item(), True
         kernel = with_scale(deepcopy(base).double(), scale)
-        recipe = GPRegressor(None, forget_lengthscales(deepcopy(base))) if model is gp else clone(model)
+        recipe = (
+            GPRegressor(None, forget_lengthscales(deepcopy(base)), device=x.device) if model is gp else clone(model)
+        )
 
     asked = as_group(group).resolve(list(getattr(model, "feature_names_in_", []))) if group else own_group
     if asked.order == 1:

@@ -10,7 +10,8 @@ from torch import Tensor
 from ..averaging.expressions import Expression
 from ..groups.group import Group
 from ..kernels import InvariantKernel
-from ..linalg.cholesky import Cholesky, check_memory
+from ..linalg.choice import prepare
+from ..linalg.cholesky import Cholesky
 from ..linalg.exact import ExactDense
 from ..models.gp import read_points
 from ..models.reading import read_sample
@@ -68,8 +69,8 @@ def split_fitted(model: Fitted) -> Parts[KernelFunction]:
     if model.is_invariant:
         both_sides = InvariantKernel(model.kernel, model.group).expression(x)
         kernels = Parts(kernels.total, both_sides, kernels.residual)
-    solver = ridge_solver(kernels.invariant if model.is_invariant else kernels.total, x, model.alpha)
-    weights = solver.solve((model.y - model.intercept)[:, None])[:, 0]
+    gram = matrix(kernels.invariant if model.is_invariant else kernels.total, x, x)
+    weights = prepare(gram.add_diagonal(x.new_tensor([model.alpha]))).solve((model.y - model.intercept)[:, None])[:, 0]
     invariant = KernelFunction("invariant", x, weights, model.intercept, kernels, model)
     if model.is_invariant:
         return Parts(invariant, invariant, KernelFunction("residual", x, 0 * weights, 0.0, kernels, model))
@@ -78,9 +79,7 @@ def split_fitted(model: Fitted) -> Parts[KernelFunction]:
 
 
 def ridge_solver(kernel: Expression, x: Tensor, alpha: float) -> Cholesky:
-    operator = matrix(kernel, x, x)
-    check_memory(operator.shape, x.dtype, x.device)
-    return Cholesky.of(operator.to_dense(), x.new_tensor(alpha))
+    return matrix(kernel, x, x).add_diagonal(x.new_tensor([alpha])).solver()
 
 
 def j_kernels(kernel: Kernel, group: Group | None, x: Any, *, seed: int = 0) -> Parts[Kernel]:

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ..averaging.expressions import Expression
 from ..groups.group import Group
-from ..linalg.cholesky import check_memory
+from ..linalg.memory import check_memory
 from ..models.gp import read_points
 from ..models.reading import read_count, read_number, read_sample
 from .parts import Parts, kernel_parts, matrix, row_blocks

@@ -4,16 +4,19 @@ import warnings
 from dataclasses import dataclass
 from typing import Any
 
-import psutil
 import torch
 from linear_operator.utils.errors import NanError, NotPSDError
 from linear_operator.utils.warnings import NumericalWarning
 from torch import Tensor
 
 from ..averaging.pieces import needs_plain_torch
+from ..progress import progress_bar
+from ..solvers import SolveResult
 
-_MATRICES_HELD = 5  # the kernel matrix, its derivative, the factor, the inverse and one to spare
 _PANEL = 96
+_WIDE_PANEL = 512
+_AT_ONCE = 6_000  # an interrupt has to wait for LAPACK, so larger matrices are factored in panels
+_RUN_ENTRIES = 1 << 21
 _QUIET_JITTER = 1e3  # in units of rounding error
 _MAX_JITTER = {torch.float64: 1e-6, torch.float32: 1e-3}
 
@@ -64,6 +67,20 @@ class Cholesky:
     def solve(self, right: Tensor) -> Tensor:
         return torch.linalg.solve_triangular(self.factor.mT, self.whiten(right), upper=True)
 
+    def explained(self, cross: Tensor, prior: Tensor | None = None) -> Tensor:
+        """``crossᵀ A⁻¹ cross``. Given the ``prior`` variances, only its diagonal."""
+        white = self.whiten(cross)
+        return white.mT @ white if prior is None else white.square().sum(-2)
+
+    @property
+    def run_length(self) -> int:
+        """How many right-hand sides to take together."""
+        return max(_PANEL, _RUN_ENTRIES // max(1, self.factor.shape[-1]))
+
+    @property
+    def result(self) -> SolveResult:
+        return SolveResult("cholesky")
+
     def logdet(self) -> Tensor:
         return 2 * self.factor.diagonal(dim1=-2, dim2=-1).log().sum(-1)
 
@@ -91,14 +108,28 @@ def inv_quad_logdet(matrix: Tensor, diagonal: Tensor, right: Tensor) -> tuple[Te
     return _InvQuadLogdet.apply(matrix, diagonal, right)
 
 
-def check_memory(shape: torch.Size, dtype: torch.dtype, device: torch.device) -> None:
-    """Refuse a factorisation that the machine cannot hold, before any of it is computed."""
-    needed = _MATRICES_HELD * shape.numel() * dtype.itemsize
-    if device.type == "cpu" and needed > 1 << 30 and needed > (present := psutil.virtual_memory().total):
-        raise MemoryError(
-            f"An exact solve with {shape[-1]:,} points needs about {needed / 1e9:,.0f} GB, and this machine has "
-            f"{present / 1e9:,.0f} GB. Use at most {int(shape[-1] * (present / needed) ** 0.5):,} points."
-        )
+def gram_of(columns: Tensor) -> Tensor:
+    """``columnsᵀ columns``, for little more than the work of one triangle."""
+    size = columns.shape[1]
+    gram = columns.new_empty(size, size)
+    for a in range(0, size, _WIDE_PANEL // 2):
+        b = a + _WIDE_PANEL // 2
+        rows = columns[:, a:b].T @ columns[:, :b]
+        gram[a:b, :b], gram[:a, a:b] = rows, rows[:, :a].T
+    return gram
+
+
+def _in_panels(matrix: Tensor) -> tuple[Tensor, Tensor]:
+    """Factors in place."""
+    for a in progress_bar("Factoring", "panels", range(0, len(matrix), _WIDE_PANEL)):
+        b = a + _WIDE_PANEL
+        matrix[a:, a:b].addmm_(matrix[a:, :a], matrix[a:b, :a].T, alpha=-1)
+        corner, info = torch.linalg.cholesky_ex(matrix[a:b, a:b])
+        if info:
+            break
+        matrix[a:b, a:b], matrix[a:b, b:] = corner, 0
+        matrix[b:, a:b] = Cholesky(corner).whiten(matrix[b:, a:b].T).T
+    return matrix, info
 
 
 def _attempt(matrix: Tensor, shift: Tensor) -> tuple[Tensor, Tensor]:
@@ -106,6 +137,8 @@ def _attempt(matrix: Tensor, shift: Tensor) -> tuple[Tensor, Tensor]:
     shifted.diagonal(dim1=-2, dim2=-1).add_(shift)
     if shifted.requires_grad or needs_plain_torch():
         factor, info = torch.linalg.cholesky_ex(shifted)
+    elif shifted.dim() == 2 and len(shifted) > _AT_ONCE and shifted.device.type == "cpu":
+        factor, info = _in_panels(shifted)
     else:  # the transpose is in LAPACK's order, so this works in place
         info = shifted.new_empty(shifted.shape[:-2], dtype=torch.int32)
         factor, info = torch.linalg.cholesky_ex(shifted.mT, out=(shifted.mT, info))

@@ -14,7 +14,8 @@ from linear_operator.operators import (
 )
 from torch import Tensor
 
-from .cholesky import Cholesky, check_memory, inv_quad_logdet
+from .cholesky import Cholesky, inv_quad_logdet
+from .memory import check_memory
 
 Value = TypeVar("Value")
 
@@ -35,9 +36,11 @@ def remembered(method: Callable[[Any], Value]) -> Callable[[Any], Value]:
 class ExactSolves(LinearOperator):
     """Replaces each route by which linear_operator turns to conjugate gradients or Lanczos."""
 
+    MATRICES_TO_SOLVE = 3  # the matrix, its factor and one to spare
+
     @remembered
     def solver(self) -> Cholesky:
-        return Cholesky.of(*self._checked_parts())
+        return Cholesky.of(*self._checked_parts(matrices=self.MATRICES_TO_SOLVE))
 
     def solve(self, right_tensor: Tensor, left_tensor: Tensor | None = None) -> Tensor:
         vector = right_tensor.dim() == 1
@@ -97,10 +100,10 @@ class ExactSolves(LinearOperator):
         matrix = self.to_dense()
         return matrix, matrix.new_zeros(matrix.shape[:-1])
 
-    def _checked_parts(self) -> tuple[Tensor, Tensor]:
+    def _checked_parts(self, **held: int) -> tuple[Tensor, Tensor]:
         if not self.is_square:
             raise RuntimeError(f"Only a square operator can be factored; found shape {tuple(self.shape)}.")
-        check_memory(self.shape, self.dtype, self.device)
+        check_memory(self.shape, self.dtype, self.device, **held)
         return self._parts()
 
 

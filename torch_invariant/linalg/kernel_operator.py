@@ -1,7 +1,9 @@
 """A kernel matrix that is computed only as far as it is needed."""
 
+import math
 from collections.abc import Callable, Iterator
 from functools import partial
+from itertools import combinations_with_replacement
 from typing import Any
 
 import torch
@@ -57,10 +59,11 @@ class KernelOperator(ByDense):
             return self._mul_constant(other[..., 0, 0])
         return super().mul(other)
 
-    def row_blocks(self) -> list[slice]:
-        """Runs of rows that are small enough to hold."""
+    def row_blocks(self, rows: int | None = None) -> list[slice]:
+        """Runs of about this many rows, and by default of as many as are small enough to hold."""
         outputs = self.expression.outputs
-        step = outputs * max(1, _BLOCK_ENTRIES // max(1, self.batch_shape.numel() * self.shape[-1] * outputs))
+        rows = _BLOCK_ENTRIES // max(1, self.batch_shape.numel() * self.shape[-1]) if rows is None else rows
+        step = outputs * max(1, rows // outputs)
         return [slice(start, start + step) for start in range(0, self.shape[-2], step)]
 
     def _matmul(self, rhs: Tensor) -> Tensor:
@@ -70,13 +73,18 @@ class KernelOperator(ByDense):
         if rhs.dim() == 1:
             return self._matmul(rhs[:, None])[..., 0]
         self.check_size()
+        gram = x2 is x1 and self.expression.is_symmetric
 
-        def block(rows: slice, rhs: Tensor, *arguments: Tensor) -> list[Contribution]:
-            operator = KernelOperator(*arguments, expression=self.expression)
-            return [(0, (..., rows, _ALL), operator[..., rows, :].to_dense() @ rhs)]
+        def block(rows: slice, columns: slice, rhs: Tensor, *arguments: Tensor) -> list[Contribution]:
+            values = KernelOperator(*arguments, expression=self.expression)[..., rows, columns].to_dense()
+            mirrored = [(0, (..., columns, _ALL), values.mT @ rhs[..., rows, :])] if gram and rows != columns else []
+            return [(0, (..., rows, _ALL), values @ rhs[..., columns, :]), *mirrored]
 
         def blocks() -> Iterator[Piece]:
-            return (partial(block, rows) for rows in self.row_blocks())
+            if not gram:
+                return (partial(block, rows, _ALL) for rows in self.row_blocks())
+            runs = self.row_blocks(math.isqrt(_BLOCK_ENTRIES // self.batch_shape.numel()))
+            return (partial(block, *pair) for pair in combinations_with_replacement(runs, 2))
 
         batch = torch.broadcast_shapes(self.batch_shape, rhs.shape[:-2])
         return add_up(blocks, (*batch, self.shape[-2], rhs.shape[-1]), rhs, *self._args)

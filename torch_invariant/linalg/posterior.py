@@ -5,32 +5,41 @@ from linear_operator import LinearOperator
 from torch import Tensor
 
 from ..averaging.expressions import broadcast
+from .choice import Solver
 from .cholesky import Cholesky
 from .exact import ByDense, remembered
+from .iterative import Iteration
 from .kernel_operator import KernelOperator
 
 
 class PosteriorCovariance(ByDense):
-    """``prior - cross A⁻¹ crossᵀ``, where ``factor`` is the Cholesky factor of ``A``."""
+    """``prior - cross A⁻¹ crossᵀ``, given the Cholesky ``factor`` of ``A`` or else an ``iteration`` that solves it."""
 
-    def __init__(self, prior: LinearOperator, cross: LinearOperator, factor: Tensor) -> None:
-        super().__init__(prior, cross, factor)
+    def __init__(
+        self, prior: LinearOperator, cross: LinearOperator, factor: Tensor, iteration: Iteration | None = None
+    ) -> None:
+        super().__init__(prior, cross, factor, iteration=iteration)
         self.prior, self.cross, self.factor = prior, cross, factor
+        self._solver = iteration or Cholesky(factor)
+
+    @classmethod
+    def of(cls, prior: LinearOperator, cross: LinearOperator, solver: Solver) -> "PosteriorCovariance":
+        if isinstance(solver, Cholesky):
+            return cls(prior, cross, solver.factor)  # as an argument, which keeps its gradient
+        return cls(prior, cross, torch.empty(0, 0, dtype=prior.dtype, device=prior.device), solver)
 
     @remembered
     def to_dense(self) -> Tensor:
-        explained = self._whitened(self.cross)
-        return self.prior.to_dense() - explained.mT @ explained
+        return self.prior.to_dense() - self._solver.explained(self.cross.to_dense().mT)
 
     @remembered
     def _diagonal(self) -> Tensor:
-        runs = self.cross.row_blocks() if isinstance(self.cross, KernelOperator) else []
-        blocks = (self.cross[..., rows, :] for rows in runs) if len(runs) > 1 else [self.cross]
-        explained = torch.cat([self._whitened(block).square().sum(-2) for block in blocks], dim=-1)
-        return (self.prior.diagonal() - explained).clamp_min(0)
-
-    def _whitened(self, cross: LinearOperator) -> Tensor:
-        return Cholesky(self.factor).whiten(cross.to_dense().mT)
+        prior, step = self.prior.diagonal(), max(1, self._solver.run_length // max(1, self.cross.batch_shape.numel()))
+        if not isinstance(self.cross, KernelOperator) or self.shape[-1] <= step:
+            return (prior - self._solver.explained(self.cross.to_dense().mT, prior)).clamp_min(0)
+        runs = self.cross.row_blocks(step)
+        explained = [self._solver.explained(self.cross[..., rows, :].to_dense().mT, prior[..., rows]) for rows in runs]
+        return (prior - torch.cat(explained, dim=-1)).clamp_min(0)
 
     def _size(self) -> torch.Size:
         return (

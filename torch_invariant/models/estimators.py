@@ -2,7 +2,9 @@
 
 import math
 import warnings
+from collections.abc import Callable
 from copy import copy, deepcopy
+from functools import partial
 from numbers import Real
 from typing import Any, Self
 
@@ -12,13 +14,23 @@ from gpytorch.kernels import Kernel
 from gpytorch.models import IndependentModelList
 from sklearn.base import BaseEstimator, MultiOutputMixin, RegressorMixin
 from sklearn.exceptions import ConvergenceWarning
-from sklearn.utils.validation import check_is_fitted, validate_data
+from sklearn.utils.validation import check_array, check_is_fitted, validate_data
 from torch import Tensor
 
+from ..groups.columns import is_count
 from ..groups.group import Group, as_group
+from ..progress import progress_bar
+from ..solvers import Exact, Nystrom, SolveResult, read_solver
 from .fitting import FitResult, fit
-from .gp import InvariantGP, as_tensor, check_finite
-from .ridge import AVERAGING, RidgePredictor, choose_kernel
+from .gp import InvariantGP, as_tensor
+from .nystrom import SparseGP, fit_nystrom
+from .ridge import AVERAGING, Ridge, RidgePredictor, choose_kernel, choose_ridge, fit_ridge, ridge_matrix
+from .starting import with_scale
+from .table import Table
+
+FIT_POINTS = 3_000
+_RUN = 4_096
+_FLOATS = [np.float64, np.float32]  # either stays as it is, so a memory-mapped array is not copied
 
 
 class _Regressor(MultiOutputMixin, RegressorMixin, BaseEstimator):
@@ -26,32 +38,47 @@ class _Regressor(MultiOutputMixin, RegressorMixin, BaseEstimator):
 
     group: Group | None
     kernel: Kernel | None
+    solver: Any = "auto"
+    fit_points: int | None = FIT_POINTS
+    device: Any = "cpu"
 
     def fit(self, X: Any, y: Any) -> Self:
         """``X`` has shape (n, d), and ``y`` (n,) or (n, targets): arrays, lists, DataFrames or tensors."""
         if self.kernel is not None and not isinstance(self.kernel, Kernel):
             raise TypeError(f"kernel must be a GPyTorch kernel, such as RBFKernel(), or None; found {self.kernel!r}.")
-        fitted = copy(self)
-        X, y = validate_data(fitted, untorched(X), untorched(y), dtype=np.float64, multi_output=True, y_numeric=True)
+        if self.fit_points is not None and not is_count(self.fit_points, least=2):
+            raise ValueError(f"fit_points must be a whole number from 2, or None for all; found {self.fit_points!r}.")
+        solver, fitted = read_solver(self.solver), copy(self)
+        X, y = validate_data(fitted, untorched(X), untorched(y), dtype=_FLOATS, multi_output=True, y_numeric=True)
         group = as_group(self.group)
         fitted.group_ = group.resolve(fitted.feature_names_in_) if hasattr(fitted, "feature_names_in_") else group
         fitted.group_.on(X.shape[1])
         with torch.inference_mode(False):
-            targets = as_tensor(y).double()
-            check_finite("y", targets)
-            fitted._fit(as_tensor(X), targets)
+            y = check_array(y, dtype=_FLOATS, ensure_2d=False, input_name="y")
+            fitted._fit(
+                Table(X, y, _read_device(self.device), isinstance(solver, Nystrom) and solver.distributed), solver
+            )
         self.__dict__ = fitted.__dict__
         return self
 
-    def _fit(self, x: Tensor, y: Tensor) -> None:
+    def _fit(self, table: Table, solver: Exact | Nystrom) -> None:
         raise NotImplementedError
 
     def _own_kernel(self) -> Kernel | None:
-        return None if self.kernel is None else deepcopy(self.kernel).to("cpu", torch.float64)
+        return None if self.kernel is None else deepcopy(self.kernel).to(self.device, torch.float64)
 
-    def _read(self, X: Any) -> Tensor:
+    @torch.no_grad()
+    def _in_runs(self, X: Any, predict: Callable[[Tensor], Tensor]) -> np.ndarray:
+        """Memory beyond the result does not depend on the number of rows."""
         check_is_fitted(self)
-        return as_tensor(validate_data(self, untorched(X), dtype=np.float64, reset=False))
+        X, result = validate_data(self, untorched(X), dtype=_FLOATS, reset=False), np.empty(0)
+        with progress_bar("Predicting", "rows", total=len(X)) as bar:
+            for start in range(0, len(X), _RUN):
+                values = predict(as_tensor(X[start : start + _RUN]).double()).numpy(force=True)
+                result = result if start else np.empty((len(X), *values.shape[1:]))
+                result[start : start + _RUN] = values
+                bar.update(len(values))
+        return result
 
 
 class GPRegressor(_Regressor):
@@ -61,10 +88,14 @@ class GPRegressor(_Regressor):
         group: a group from ``torch_invariant.groups``, which may use a DataFrame's column names, or None.
         kernel: the base kernel, of which a copy is fitted. Matérn-5/2 with tied lengthscales by default.
         restarts: further fits from random starts. The best is kept.
+        solver: "auto", "cholesky", "cg", "nystrom", or settings from ``torch_invariant.solvers``.
+        fit_points: hyperparameters are chosen on at most this many random rows. None for all.
+        device: where torch computes. Inputs and results stay NumPy arrays.
 
     Attributes:
-        model_: the ``InvariantGP``, or an ``IndependentModelList`` of them if ``y`` had columns.
-        fit_result_: the ``FitResult``, or a list of them if ``y`` had columns.
+        model_: the ``InvariantGP``, or an ``IndependentModelList`` of them if ``y`` had columns. With
+            Nyström, a module for the mean that also has ``variance``, or a ``ModuleList`` of them.
+        fit_result_, solve_result_: the ``FitResult`` and the ``SolveResult``, or lists of them if ``y`` had columns.
         group_: the group, with positions in place of column names.
 
     >>> from torch_invariant.groups import Symmetric
@@ -74,24 +105,62 @@ class GPRegressor(_Regressor):
     array([0.08, 0.08])
     """
 
-    def __init__(self, group: Group | None = None, kernel: Kernel | None = None, *, restarts: int = 0) -> None:
+    def __init__(
+        self,
+        group: Group | None = None,
+        kernel: Kernel | None = None,
+        *,
+        restarts: int = 0,
+        solver: Any = "auto",
+        fit_points: int | None = FIT_POINTS,
+        device: Any = "cpu",
+    ) -> None:
         self.group = group
         self.kernel = kernel
         self.restarts = restarts
+        self.solver = solver
+        self.fit_points = fit_points
+        self.device = device
 
     def predict(self, X: Any, return_std: bool = False) -> Any:
         """The mean at each row and, if asked, the standard deviation of a new observation, noise included."""
-        x = self._read(X)
-        several = isinstance(self.model_, IndependentModelList)
-        moments = [_moments(model, x, return_std) for model in (self.model_.models if several else [self.model_])]
-        outputs = (np.stack(moments, axis=-1) if several else moments[0]).copy()
-        return tuple(outputs) if return_std else outputs[0]
 
-    def _fit(self, x: Tensor, y: Tensor) -> None:
-        models = [InvariantGP(x, column, self.group_, self._own_kernel()) for column in y.reshape(len(y), -1).T]
-        results = [_warn_unless_converged(fit(model, restarts=self.restarts)) for model in models]
-        self.model_ = IndependentModelList(*models).eval() if y.dim() == 2 else models[0]
-        self.fit_result_ = results if y.dim() == 2 else results[0]
+        def moments(x: Tensor) -> Tensor:
+            if isinstance(self.model_, IndependentModelList | torch.nn.ModuleList):
+                models: Any = getattr(self.model_, "models", self.model_)
+                return torch.stack([_moments(model, x, return_std) for model in models], dim=-1)
+            return _moments(self.model_, x, return_std)
+
+        outputs = self._in_runs(X, moments)
+        return (outputs[:, 0], outputs[:, 1]) if return_std else outputs[:, 0]
+
+    def _fit(self, table: Table, solver: Exact | Nystrom) -> None:
+        columns = range(table.y.shape[1]) if table.y.ndim == 2 else [None]
+        models, fits, solves = map(list, zip(*(self._fit_one(table, solver, c) for c in columns), strict=True))
+        if table.y.ndim == 1:
+            self.model_, self.fit_result_, self.solve_result_ = models[0], fits[0], solves[0]
+        else:
+            self.model_ = torch.nn.ModuleList(models) if isinstance(solver, Nystrom) else IndependentModelList(*models)
+            self.model_.training, self.fit_result_, self.solve_result_ = False, fits, solves
+
+    def _fit_one(self, table: Table, solver: Exact | Nystrom, column: int | None) -> tuple[Any, FitResult, SolveResult]:
+        def rows(most: int | None) -> tuple[Tensor, Tensor]:
+            x, y = table.sample(most)
+            return x, y if column is None else y[:, column].contiguous()
+
+        def fit_hyperparameters() -> tuple[InvariantGP, FitResult]:
+            model = InvariantGP(x, y, self.group_, self._own_kernel())
+            return model, _warn_unless_converged(fit(model, restarts=self.restarts))
+
+        x, y = rows(self.fit_points)
+        model, result = table.agreed(fit_hyperparameters)
+        if not isinstance(solver, Nystrom):
+            model.set_train_data(*rows(None), strict=False)
+            model.solver = solver
+            return model, result, model.solve()
+        kernel = with_scale(model.to(table.device).base_kernel, model.covar_module.outputscale.item())
+        ridge = Ridge(kernel, self.group_, "kernel", model.likelihood.noise.item(), model.mean_module.constant.detach())
+        return fit_nystrom(ridge, table, solver, column), result, SolveResult("nystrom")
 
 
 class KernelRidge(_Regressor):
@@ -105,10 +174,12 @@ class KernelRidge(_Regressor):
         averaging: ``"kernel"`` trains with the invariant kernel, and is usually the best. ``"predictor"`` trains
             as usual and averages the result. ``"none"`` does not average.
         fit_intercept: subtract the targets' mean before the fit, and add it to predictions.
+        solver, fit_points, device: as for ``GPRegressor``.
 
     Attributes:
         model_: the fitted function, as a differentiable torch module.
         alpha_, kernel_, dual_coef_, intercept_: its ridge, base kernel, weights and intercept.
+        solve_result_: the ``SolveResult``.
         group_: the group, with positions in place of column names.
 
     >>> from torch_invariant.groups import SignFlips
@@ -124,17 +195,22 @@ class KernelRidge(_Regressor):
         alpha: float | None = None,
         averaging: str = "kernel",
         fit_intercept: bool = True,
+        *,
+        solver: Any = "auto",
+        fit_points: int | None = FIT_POINTS,
+        device: Any = "cpu",
     ) -> None:
         self.group = group
         self.kernel = kernel
         self.alpha = alpha
         self.averaging = averaging
         self.fit_intercept = fit_intercept
+        self.solver = solver
+        self.fit_points = fit_points
+        self.device = device
 
-    @torch.no_grad()
     def predict(self, X: Any) -> np.ndarray:
-        x = self._read(X)
-        return self.model_(x).numpy(force=True)
+        return self._in_runs(X, lambda x: self.model_(x))
 
     @property
     def alpha_(self) -> float:
@@ -152,24 +228,44 @@ class KernelRidge(_Regressor):
     def intercept_(self) -> Any:
         return self.model_.intercept.numpy(force=True)[()]
 
-    def _fit(self, x: Tensor, y: Tensor) -> None:
+    def _fit(self, table: Table, solver: Exact | Nystrom) -> None:
         if self.averaging not in AVERAGING:
             raise ValueError(f"averaging must be one of {AVERAGING}; found {self.averaging!r}.")
         if self.alpha is not None and not (isinstance(self.alpha, Real) and 0 <= float(self.alpha) < math.inf):
             raise ValueError(f"alpha must be a finite number from 0, or None to choose it; found {self.alpha!r}.")
-        kernel, centre = self._own_kernel(), bool(self.fit_intercept)
+        some, centre = table.sample(self.fit_points), bool(self.fit_intercept)
+        kernel, alpha = table.agreed(lambda: self._choose(*some, centre))
+        ridge = Ridge(kernel.to(table.device), self.group_, self.averaging, alpha, table.mean_target() * centre)
+        if isinstance(solver, Nystrom):
+            self.model_: RidgePredictor = fit_nystrom(ridge, table, solver)
+            self.solve_result_ = SolveResult("nystrom")
+        else:
+            self.model_, self.solve_result_ = fit_ridge(ridge, *table.sample(None), solver)
+
+    def _choose(self, x: Tensor, y: Tensor, centre: bool) -> tuple[Kernel, float]:
+        """The kernel and the ridge, where the user has left them out."""
+        kernel = self._own_kernel()
         if kernel is None:
             kernel, result = choose_kernel(x, y, self.group_, self.averaging == "kernel", centre)
             _warn_unless_converged(result)
-        alpha = None if self.alpha is None else float(self.alpha)
-        self.model_ = RidgePredictor(x, y, self.group_, kernel, alpha, self.averaging, centre).eval()
+        matrix = partial(ridge_matrix, kernel, self.group_, self.averaging, x)
+        matrix(x[:1]).check_size()  # refuses now what could never predict
+        return kernel, choose_ridge(matrix(), y, centre) if self.alpha is None else float(self.alpha)
 
 
-@torch.no_grad()
-def _moments(model: InvariantGP, x: Tensor, with_std: bool) -> np.ndarray:
+def _moments(model: InvariantGP | SparseGP, x: Tensor, with_std: bool) -> Tensor:
+    if isinstance(model, SparseGP):
+        return torch.stack([model(x), (model.variance(x) + model.alpha).sqrt()] if with_std else [model(x)], dim=-1)
     posterior = model.eval()(x[None])  # as a batch, or GPyTorch warns when x is the training data
     rows = [posterior.mean, (posterior.variance + model.likelihood.noise).sqrt()] if with_std else [posterior.mean]
-    return torch.cat(rows).numpy(force=True)
+    return torch.cat(rows).T
+
+
+def _read_device(device: Any) -> torch.device:
+    try:
+        return torch.empty(0, dtype=torch.float64, device=device).device
+    except (AssertionError, RuntimeError, TypeError) as error:
+        raise ValueError(f"device={device!r} cannot hold float64 tensors here ({error}). Use 'cpu'.") from None
 
 
 def untorched(values: Any) -> Any:

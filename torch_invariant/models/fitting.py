@@ -15,11 +15,10 @@ from tqdm.auto import tqdm
 
 from ..groups.columns import is_count
 from ..kernels.prediction import with_exact_solves
+from ..progress import progress_bar
 from .coordinates import Coordinates
 from .gp import check_finite
 from .lbfgs import LEAST_GAIN, minimize
-
-QUIET_SECONDS = 5
 
 
 @dataclass(frozen=True)
@@ -54,7 +53,7 @@ def fit(
     was_training = model.training
     model.train()
     try:
-        with tqdm(desc="Fitting", unit=" steps", delay=QUIET_SECONDS, leave=False, disable=not progress) as bar:
+        with progress_bar("Fitting", "steps", disable=not progress) as bar:
             result = _fit(model, restarts, max_iterations, np.random.default_rng(seed), bar)
     except BaseException:
         for parameter, value in before:

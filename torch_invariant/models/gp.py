@@ -18,6 +18,7 @@ from ..groups.canonical import canonical
 from ..groups.group import Group, as_group
 from ..kernels import InvariantKernel, tie_lengthscales
 from ..kernels.exact import exact_covariance
+from ..solvers import Exact, Nystrom, SolveResult, read_solver
 from .starting import column_spreads, on_log_scale, start_lengthscales, target_spread
 
 _STARTING_NOISE = 1e-2  # as a share of the targets' variance
@@ -35,6 +36,7 @@ class InvariantGP(ExactGP):
         group: a group from ``torch_invariant.groups``, or None for no symmetry.
         base_kernel: Matérn-5/2 with tied lengthscales by default. A given kernel becomes part of the model.
             Its lengthscales start from the data too, unless they were set, frozen or given a prior.
+        solver: for means and variances: "auto", "cholesky", "cg" or a ``ConjugateGradients``.
 
     >>> from torch_invariant import fit, groups
     >>> x = torch.rand(40, 3, dtype=torch.float64)
@@ -44,14 +46,25 @@ class InvariantGP(ExactGP):
     True
     """
 
+    solver: Exact = "auto"
     _predicted_at: Tensor | None = None
     """The hyperparameters behind the cached factorisation."""
 
-    def __init__(self, train_x: Any, train_y: Any, group: Group | None, base_kernel: Kernel | None = None) -> None:
+    def __init__(
+        self,
+        train_x: Any,
+        train_y: Any,
+        group: Group | None,
+        base_kernel: Kernel | None = None,
+        *,
+        solver: Any = "auto",
+    ) -> None:
+        if isinstance(solver := read_solver(solver), Nystrom):
+            raise ValueError("InvariantGP is exact. For an approximation, use GPRegressor(solver='nystrom').")
         group, (x, y) = as_group(group), _read_training_data(train_x, train_y)
         spreads, batch = column_spreads(x, group), y.shape[:-1]
         if base_kernel is None:
-            positive = on_log_scale(x.new_zeros(()))
+            positive = on_log_scale(x.new_zeros((), device="cpu"))  # moves with the kernel, below
             matern = MaternKernel(2.5, ard_num_dims=x.shape[-1], batch_shape=batch, lengthscale_constraint=positive)
             base_kernel = tie_lengthscales(matern, group)
         invariant = InvariantKernel(base_kernel, group)
@@ -62,6 +75,7 @@ class InvariantGP(ExactGP):
         variance = target_spread(y).square()
         noise = on_log_scale(variance[..., None] * torch.finfo(y.dtype).eps ** (2 / 3))
         super().__init__(x, y, GaussianLikelihood(noise_constraint=noise, batch_shape=batch))
+        self.solver = solver
         self.mean_module = ConstantMean(batch_shape=batch)
         self.covar_module = ScaleKernel(
             invariant, outputscale_constraint=on_log_scale(x.new_zeros(())), batch_shape=batch
@@ -99,11 +113,18 @@ class InvariantGP(ExactGP):
                 self.prediction_strategy, self._predicted_at = None, now
         return super().__call__(x, **kwargs)
 
+    @torch.no_grad()
+    def solve(self) -> SolveResult:
+        """Solve for the training targets now, and not at the first prediction. Leaves the model in eval mode."""
+        self.eval()(self.train_inputs[0][None, ..., :1, :])
+        return self.prediction_strategy.solved()[0].result  # type: ignore[attr-defined]
+
     def _get_test_prior_mean_and_covariances(
         self, train_inputs: Sequence[Tensor], test_inputs: Sequence[Tensor], **kwargs: Any
     ) -> tuple[Any, ...]:
         # GPyTorch would join the two, and so copy the training inputs for each batch of test points.
         (train_x,), (x,) = train_inputs, test_inputs
+        self.prediction_strategy.solver = self.solver  # type: ignore[attr-defined]
         kernel = getattr(self.covar_module, "base_kernel", None)  # the user may have replaced it
         invariant = type(kernel) is InvariantKernel and kernel.active_dims is None
         images = canonical(self.group.on(x.shape[-1]), x) if invariant else x

@@ -1,5 +1,6 @@
 """Kernel ridge regression in torch: the predictor, and the choice of what the user has left out."""
 
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -10,8 +11,10 @@ from ..averaging.methods import average, unaveraged
 from ..groups.canonical import canonical
 from ..groups.group import Group
 from ..kernels.describe import describe
-from ..linalg.cholesky import Cholesky, check_memory
+from ..linalg.choice import prepare
 from ..linalg.kernel_operator import KernelOperator
+from ..linalg.memory import check_memory
+from ..solvers import Exact, SolveResult
 from .fitting import FitResult, fit
 from .gp import InvariantGP, read_points
 from .starting import target_spread, with_scale
@@ -20,33 +23,42 @@ AVERAGING = ("kernel", "predictor", "none")
 _RIDGES_PER_DECADE = 8
 
 
-class RidgePredictor(torch.nn.Module):
-    """``k(x, centers) @ weights + intercept``, with ``k`` averaged as ``averaging`` says. Differentiable in ``x``.
+@dataclass(frozen=True, eq=False)
+class Ridge:
+    """All that a ridge regression needs but its data."""
 
-    ``y`` has shape (n,) or (n, targets). ``alpha=None`` chooses the ridge by exact leave-one-out.
-    """
+    kernel: Kernel
+    group: Group
+    averaging: str
+    alpha: float
+    intercept: Tensor
+    """With the shape of one row's targets."""
+
+
+class RidgePredictor(torch.nn.Module):
+    """``k(x, centers) @ weights + intercept``, with ``k`` averaged as ``averaging`` says. Differentiable in ``x``."""
 
     centers: Tensor
     targets: Tensor
+    """At the centres, if those are all the training points."""
     weights: Tensor
     intercept: Tensor
 
-    def __init__(
-        self, x: Tensor, y: Tensor, group: Group, kernel: Kernel, alpha: float | None, averaging: str, centre: bool
-    ) -> None:
+    def __init__(self, ridge: Ridge, centers: Tensor, weights: Tensor, targets: Tensor | None = None) -> None:
         super().__init__()
-        self.group, self.base_kernel, self.averaging = group, kernel, averaging
-        self.register_buffer("centers", x)
-        self.register_buffer("targets", y)
-        self.register_buffer("intercept", y.mean(0) if centre else torch.zeros_like(y[0]))
-        with torch.no_grad():
-            operator = ridge_matrix(kernel, group, averaging, x)
-            ridge_matrix(kernel, group, averaging, x, x[:1]).check_size()  # refuses now what could never predict
-            check_memory(operator.shape, x.dtype, x.device)
-            gram, columns = operator.to_dense(), (y - self.intercept).reshape(len(y), -1)
-            self.alpha = choose_ridge(gram, columns, centre) if alpha is None else alpha
-            weights = Cholesky.of(gram, gram.new_tensor(self.alpha)).solve(columns)
-        self.register_buffer("weights", weights.reshape(y.shape))
+        self.group, self.base_kernel, self.averaging, self.alpha = (
+            ridge.group,
+            ridge.kernel,
+            ridge.averaging,
+            ridge.alpha,
+        )
+        for name, value in (
+            ("centers", centers),
+            ("targets", targets),
+            ("intercept", ridge.intercept),
+            ("weights", weights),
+        ):
+            self.register_buffer(name, value)
 
     def forward(self, x: Any) -> Tensor:
         matrix = ridge_matrix(self.base_kernel, self.group, self.averaging, self.centers, read_points(x, self.centers))
@@ -54,6 +66,14 @@ class RidgePredictor(torch.nn.Module):
 
     def extra_repr(self) -> str:
         return f"group={self.group!r}, alpha={self.alpha:.3g}, averaging={self.averaging!r}"
+
+
+@torch.no_grad()
+def fit_ridge(ridge: Ridge, x: Tensor, y: Tensor, choice: Exact) -> tuple[RidgePredictor, SolveResult]:
+    gram = ridge_matrix(ridge.kernel, ridge.group, ridge.averaging, x)
+    solver = prepare(gram.add_diagonal(x.new_tensor([ridge.alpha])), choice)
+    weights = solver.solve((y - ridge.intercept).reshape(len(y), -1)).reshape(y.shape)
+    return RidgePredictor(ridge, x, weights, y).eval(), solver.result
 
 
 def ridge_matrix(kernel: Kernel, group: Group, averaging: str, x: Tensor, new: Tensor | None = None) -> KernelOperator:
@@ -83,8 +103,11 @@ def choose_kernel(x: Tensor, y: Tensor, group: Group, averaged: bool, centre: bo
     return with_scale(model.base_kernel, model.covar_module.outputscale.item()), result
 
 
-def choose_ridge(gram: Tensor, y: Tensor, centre: bool) -> float:
+@torch.no_grad()
+def choose_ridge(matrix: KernelOperator, y: Tensor, centre: bool) -> float:
     """The ridge with the least leave-one-out error, from rounding level to well past the largest eigenvalue."""
+    check_memory(matrix.shape, matrix.dtype, matrix.device)
+    gram, y = matrix.to_dense(), (y - y.mean(0) if centre else y).reshape(len(y), -1)
     eigenvalues, eigenvectors = torch.linalg.eigh(gram)
     largest = eigenvalues[-1].item() if eigenvalues[-1] > 0 else 1.0
     ridges = largest * torch.logspace(3, -15, 18 * _RIDGES_PER_DECADE + 1, dtype=gram.dtype, device=gram.device)

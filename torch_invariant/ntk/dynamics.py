@@ -9,7 +9,7 @@ from gpytorch.kernels import Kernel
 from torch import Tensor
 
 from ..groups.group import Group
-from ..linalg.cholesky import check_memory
+from ..linalg.memory import check_memory
 from ..models.gp import as_tensor, check_finite, read_points
 from ..models.reading import read_number, read_sample
 from ..models.ridge import ridge_matrix

@@ -1,0 +1,88 @@
+"""Everything gives the CPU's numbers on each other device that is present, and on a stand-in that always is."""
+
+from contextlib import nullcontext
+
+import numpy as np
+import pytest
+import torch
+from elsewhere import elsewhere
+from gpytorch import kernels as gk
+from oracle import make_base, points
+
+import torch_invariant as ti
+from torch_invariant import diagnostics, groups
+
+DEVICES = {"stand-in": elsewhere} | ({"cuda": lambda: nullcontext("cuda")} if torch.cuda.is_available() else {})
+S3 = groups.Symmetric(3)
+X = np.random.default_rng(0).random((24, 4))
+Y = np.sin(4 * X).sum(axis=1) + 0.1 * np.cos(100 * X[:, 0])
+
+
+@pytest.fixture(params=DEVICES)
+def check(request):
+    def compare(compute, tolerance=1e-8):
+        expected = compute("cpu")
+        with DEVICES[request.param]() as device:
+            found = [value.cpu() if isinstance(value, torch.Tensor) else value for value in compute(device)]
+        torch.testing.assert_close(found, list(expected), rtol=tolerance, atol=tolerance)
+
+    return compare
+
+
+KERNELS = {
+    **{name: (lambda name=name: make_base(name), S3, 4) for name in ("scaled", "tied", "ard", "mixed-sum", "periodic")},
+    "wide": (gk.MaternKernel, groups.SignFlips(2, center=0.5), 9),
+    "permanent": (gk.RBFKernel, groups.SignedPermutations(6) * groups.Cyclic([6, 7]), 9),
+    "flips": (gk.RQKernel, groups.SignFlips(20), 20),
+    "fft": (gk.MaternKernel, groups.Translations((12, 12)), 144),
+    "vector": (gk.RBFKernel, groups.Rotations(4), 5),
+    "plane": (gk.RBFKernel, groups.Orthogonal(2, 2), 4),
+    "space": (gk.RBFKernel, groups.Orthogonal(3, 3), 9),
+    "quadrature": (lambda: gk.PolynomialKernel(2), groups.Rotations(2, 2) * groups.Rotations(3, columns=[4, 5, 6]), 7),
+    "linear": (gk.LinearKernel, groups.Rotations(2) * groups.Symmetric(range(2, 9)), 9),
+    "set": (lambda: gk.RBFKernel(active_dims=[0]), groups.Symmetric(20), 20),
+    "sampled": (gk.RBFKernel, groups.from_sampler(lambda random: random.random(), lambda g, x: (x + g) % 1, 3), 2),
+    "ntk": (lambda: ti.ntk.NTKKernel(2), S3, 4),
+    "any nu": (lambda: ti.GeneralMaternKernel(2), S3, 4),
+}
+
+
+@pytest.mark.parametrize(("base", "group", "width"), KERNELS.values(), ids=KERNELS)
+def test_kernels(check, base, group, width):
+    kernel, rows = ti.InvariantKernel(base().double(), group, normalize=True), points(4, width) / width**0.5
+
+    def compute(device):
+        x = rows.to(device).requires_grad_()
+        values = kernel.to(device)(x, x[:3] + 0.1).to_dense()
+        return values, *torch.autograd.grad(values.sum(), [x, *kernel.parameters()]), group.random_images(x)
+
+    check(compute)
+
+
+@pytest.mark.parametrize("solver", ["cholesky", "cg", "nystrom"])
+def test_estimators(check, solver):
+    def compute(device):
+        gp = ti.GPRegressor(S3, gk.RBFKernel(), solver=solver, device=device).fit(X, Y)
+        ridge = ti.KernelRidge(S3, solver=solver, device=device).fit(X, Y)
+        return *gp.predict(X + 0.1, return_std=True), ridge.predict(X + 0.1)
+
+    check(compute, 1e-3)
+
+
+def test_diagnostics(check):
+    def compute(device):
+        kernel, (x, y) = gk.RBFKernel().double().to(device), (torch.tensor(data).to(device) for data in (X, Y))
+        model = ti.KernelRidge(S3, kernel, 0.1, device=device).fit(X, Y)
+        report, curves = diagnostics.report(model), diagnostics.learning_curves(model, max_size=8)
+        return (
+            diagnostics.spectrum(kernel, S3, x, landmarks=10).total.eigenfunctions(x, 3).abs(),
+            diagnostics.j_kernels(kernel, S3, x).residual(x).to_dense(),
+            diagnostics.expected_gap(kernel, S3, x, y, alpha=0.1, noise_variance=1, sample=x).value,
+            diagnostics.split(model).invariant.norm(),
+            ti.ntk.Dynamics(kernel, S3, x, y).descent(x, [1, 5], 0.01),
+            report.worth.value,
+            report.gap_bound.value,
+            curves.predicted_gap,
+        )
+
+    check(compute, 1e-6)

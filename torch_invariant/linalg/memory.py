@@ -1,0 +1,37 @@
+"""How many matrices fit."""
+
+from pathlib import Path
+
+import psutil
+import torch
+
+_ALWAYS_FITS = 1 << 28
+# psutil sees the whole host, even from inside a container.
+_CONTAINER_LIMITS = Path("/sys/fs/cgroup/memory.max"), Path("/sys/fs/cgroup/memory/memory.limit_in_bytes")
+
+
+def available_bytes(device: torch.device) -> float:
+    if device.type == "cuda":
+        cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+        return torch.cuda.mem_get_info(device)[0] + cached
+    limits = (path.read_text().strip() for path in _CONTAINER_LIMITS if path.exists())
+    used = psutil.Process().memory_info().rss
+    return min([psutil.virtual_memory().available, *(int(limit) - used for limit in limits if limit.isdigit())])
+
+
+def fits(needed: float, device: torch.device) -> bool:
+    return needed <= _ALWAYS_FITS or needed <= available_bytes(device)
+
+
+def check_memory(shape: torch.Size, dtype: torch.dtype, device: torch.device, matrices: int = 5) -> None:
+    """Refuse a factorisation that the machine cannot hold, before any of it is computed.
+
+    A likelihood holds five: the kernel matrix, its derivative, the factor, the inverse and one to spare.
+    """
+    if not fits(needed := matrices * shape.numel() * dtype.itemsize, device):
+        free = available_bytes(device)
+        raise MemoryError(
+            f"Factoring {shape[-1]:,} points needs about {needed / 1e9:,.1f} GB, and {free / 1e9:,.1f} GB are "
+            f"available. Use at most {int(shape[-1] * (max(free, 0) / needed) ** 0.5):,} points here. The estimators "
+            "fit hyperparameters on a subset, and then solve for all points with solver='cg' or 'nystrom'."
+        )
