@@ -19,12 +19,12 @@ class Classifier(gpytorch.models.ApproximateGP):
         return gpytorch.distributions.MultivariateNormal(self.mean_module(x), self.covar_module(x))
 
 
-def closest_gap_is_small(x):
-    return (x.sort().values.diff().min(-1).values < 0.12).double()
+def label(x):
+    return (torch.sin(4 * x).sum(-1) > 0.5).double()
 
 
 x, x_test = (ti.diagnostics.sample_cube(count, 4, seed) * 2 for seed, count in enumerate((20_000, 2_000)))
-y, errors = closest_gap_is_small(x), {}
+y, errors = label(x), {}
 for name, group in {"plain": None, "invariant": ti.groups.Symmetric(4)}.items():
     model, likelihood = Classifier(x[:48].clone(), group).double(), gpytorch.likelihoods.BernoulliLikelihood()
     objective = gpytorch.mlls.VariationalELBO(likelihood, model, num_data=len(x))
@@ -34,5 +34,5 @@ for name, group in {"plain": None, "invariant": ti.groups.Symmetric(4)}.items():
             optimiser.zero_grad()
             (-objective(model(rows), labels)).backward()
             optimiser.step()
-    errors[name] = ((model.eval()(x_test).mean > 0) != closest_gap_is_small(x_test)).double().mean().item()
+    errors[name] = ((model.eval()(x_test).mean > 0) != label(x_test)).double().mean().item()
     print(f"{name}: test error {errors[name]:.1%}")

@@ -21,6 +21,7 @@ class Elsewhere(torch.Tensor):
             cls, values.shape, values.stride(), values.storage_offset(), dtype=values.dtype, device=DEVICE
         )
         tensor.held = values
+        torch._C._set_conj(tensor, values.is_conj())
         return tensor
 
     @classmethod

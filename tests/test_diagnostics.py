@@ -130,7 +130,8 @@ def test_a_true_symmetry_is_worth_more_data_and_a_false_one_less():
     assert true.gap_bound.value < true.measured_gap.value
     assert "The symmetry is worth" in str(true)
     assert false.worth.high < 1
-    assert "worse" in str(false)
+    assert "contradict" in str(false)
+    assert "contradict" not in str(true)
 
 
 def test_the_report_leaves_out_what_does_not_apply():

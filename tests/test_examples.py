@@ -3,6 +3,7 @@ import re
 import runpy
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
@@ -92,3 +93,44 @@ def test_digits(run):
 def test_rotations_help_on_raw_coordinates(run):
     plain, invariant, inverse_distances = run("ethanol_coordinates")["errors"].values()
     assert inverse_distances < invariant < plain
+
+
+@needs_data
+def test_a_force_field_for_ethanol(run):
+    results = run("force_field")
+    field, frame = results["field"], results["test"]["coords"][0]
+    assert results["errors"].mean() < 0.7
+    assert 0.88 <= results["coverage"] <= 0.99
+    assert np.ptp(results["totals"]) < 0.005
+    assert results["relaxed"]
+    (energy, forces), steps = field.predict(frame), 1e-4 * np.eye(27).reshape(27, 9, 3)
+    slopes = (field.predict(frame + steps)[0] - field.predict(frame - steps)[0]) / 2e-4
+    np.testing.assert_allclose(-slopes, forces.ravel(), atol=1e-4)
+    order = [0, 1, 2, 4, 3, 6, 5, 7, 8]
+    moved_energy, moved_forces = field.predict(frame[order, ::-1] + 1)
+    assert moved_energy == pytest.approx(energy, abs=1e-7)
+    np.testing.assert_allclose(moved_forces, forces[order, ::-1], atol=1e-7)
+
+
+@needs_data
+def test_the_grid_data_pick_their_own_symmetry(run):
+    results = run("grid_groups")
+    assert results["ranking"].best == results["true"]
+    assert results["pvalues"][results["delays_alone"]] < 0.01 < results["pvalues"][results["true"]]
+
+
+def test_classification(run):
+    errors = run("classification")["errors"]
+    assert errors["invariant"] < errors["plain"] / 2
+
+
+def test_bayesian_optimisation(run):
+    plain, invariant = run("bayesian_optimisation")["regrets"].values()
+    assert invariant[-1] < plain[-1]
+
+
+def test_several_machines_on_one(run, monkeypatch, capsys):
+    monkeypatch.setattr("sys.argv", ["", "4000", "50"])
+    for name, value in {"RANK": "0", "WORLD_SIZE": "1", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "0"}.items():
+        monkeypatch.setenv(name, value)
+    assert run("several_machines")["error"] < 0.1

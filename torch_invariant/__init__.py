@@ -4,29 +4,43 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from . import diagnostics, groups, ntk, plots, solvers
-    from .kernels import ExactKernel, GeneralMaternKernel, InvariantKernel, ResidualKernel, tie_lengthscales
+    from . import bayesopt, diagnostics, groups, molecules, ntk, plots, solvers
+    from .kernels import (
+        EquivariantKernel,
+        ExactKernel,
+        GeneralMaternKernel,
+        InvariantKernel,
+        ResidualKernel,
+        SoftInvariantKernel,
+        tie_lengthscales,
+    )
     from .models.classifier import KernelRidgeClassifier
     from .models.estimators import GPRegressor, KernelRidge
     from .models.fitting import FitResult, fit
     from .models.gp import InvariantGP
+    from .models.gradient_regressor import GradientRegressor
     from .saving import load, save
 
 __version__ = "0.1.0"
 __all__ = [
+    "EquivariantKernel",
     "ExactKernel",
     "FitResult",
     "GPRegressor",
     "GeneralMaternKernel",
+    "GradientRegressor",
     "InvariantGP",
     "InvariantKernel",
     "KernelRidge",
     "KernelRidgeClassifier",
     "ResidualKernel",
+    "SoftInvariantKernel",
+    "bayesopt",
     "diagnostics",
     "fit",
     "groups",
     "load",
+    "molecules",
     "ntk",
     "plots",
     "save",
@@ -35,23 +49,26 @@ __all__ = [
 ]
 
 # Names load on first use: scikit-learn alone takes a second to import.
+_PACKAGES = ("bayesopt", "diagnostics", "groups", "molecules", "ntk", "plots", "solvers")
 _HOMES = {
-    ".kernels": ("ExactKernel", "GeneralMaternKernel", "InvariantKernel", "ResidualKernel", "tie_lengthscales"),
-    ".models.classifier": ("KernelRidgeClassifier",),
-    ".models.estimators": ("GPRegressor", "KernelRidge"),
-    ".models.fitting": ("FitResult", "fit"),
-    ".models.gp": ("InvariantGP",),
-    ".saving": ("load", "save"),
+    "FitResult": ".models.fitting",
+    "GPRegressor": ".models.estimators",
+    "GradientRegressor": ".models.gradient_regressor",
+    "InvariantGP": ".models.gp",
+    "KernelRidge": ".models.estimators",
+    "KernelRidgeClassifier": ".models.classifier",
+    "fit": ".models.fitting",
+    "load": ".saving",
+    "save": ".saving",
 }
 
 
 def __getattr__(name: str) -> Any:
-    for home, names in _HOMES.items():
-        if name in names:
-            return getattr(import_module(home, __name__), name)
-    if name in __all__:
+    if name not in __all__:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    if name in _PACKAGES:
         return import_module(f".{name}", __name__)
-    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(_HOMES.get(name, ".kernels"), __name__), name)
 
 
 def __dir__() -> list[str]:

@@ -7,8 +7,7 @@ from torch import Tensor
 
 from ..groups.action import MAX_ORDER
 from ..groups.listing import Listing
-from ..groups.sampled import SampledListing
-from .expressions import Average, Expression, Sum
+from .expressions import Average, Expression, Sum, batch_of
 from .leaves import Form, Opaque, Profiled
 from .methods import average
 from .operations import inverse, root
@@ -18,19 +17,28 @@ def residual(kernel: Expression, listing: Listing, like: Tensor, declared: bool 
     """``(I - O) k (I - O)``, which is ``k - k̄`` for a kernel that commutes with the group."""
     minus = kernel.scaled(like.new_full((1, 1), -1))
     terms = [(kernel, False, False), (minus, False, True)]
-    if isinstance(listing, SampledListing) or (kernel.obstacle(listing) and not declared):
+    if kernel.obstacle(listing) and not (declared and listing.may_commute):
         terms += [(minus, True, False), (kernel, True, True)]
     parts = (average(k, listing, left=left, right=right, declared=declared, alone=False) for k, left, right in terms)
     return Residual(Sum(tuple(parts)))
 
 
+def softened(kernel: Expression, listing: Listing, weight: Tensor, declared: bool = False) -> Expression:
+    """``k̄ + weight · k⊥``, for a kernel that commutes with the group."""
+    plain = average(kernel, listing, left=False, right=False)
+    return Sum((average(kernel, listing, declared=declared).scaled(1 - weight), plain.scaled(weight)))
+
+
 def normalized(kernel: Expression, listing: Listing, declared: bool = False) -> Expression:
     base = average(kernel, listing, left=False, right=False)
+    return Normalized(average(kernel, listing, declared=declared), base, least_share(kernel, listing))
+
+
+def least_share(kernel: Expression, listing: Listing) -> float:
+    """Without cancellation an average keeps at least 1 / order of its base's variance. 0 if it cannot cancel."""
     leaves = [part for part in kernel.walk() if isinstance(part, Profiled | Opaque)]
     positive = all(isinstance(leaf, Profiled) and leaf.structure.form is Form.RADIAL for leaf in leaves)
-    # Without cancellation the average keeps at least 1 / order of the base's variance.
-    least_share = 0.0 if positive else 0.5 / min(listing.order, MAX_ORDER)
-    return Normalized(average(kernel, listing, declared=declared), base, least_share)
+    return 0.0 if positive else 0.5 / min(listing.order, MAX_ORDER)
 
 
 @dataclass(frozen=True, eq=False)
@@ -67,11 +75,20 @@ class Normalized(Average):
         matrix = self.inner.dense(x1, x2)
         if x2 is x1:
             rows = columns = self._factor(x1, matrix.diagonal(dim1=-2, dim2=-1))
+        elif not self.batch_shape:  # one call for both, since small ones cost only their overhead
+            both = torch.cat([x1.flatten(0, -2), x2.flatten(0, -2)])
+            rows, columns = self._factor(both, self.inner.diagonal(both, both)).tensor_split(
+                [x1.shape[:-1].numel() * self.outputs]
+            )
+            rows, columns = rows.view(*x1.shape[:-2], -1), columns.view(*x2.shape[:-2], -1)
         else:
             rows, columns = (self._factor(x, self.inner.diagonal(x, x)) for x in (x1, x2))
         return matrix * (rows[..., :, None] * columns[..., None, :])
 
     def diagonal(self, x1: Tensor, x2: Tensor) -> Tensor:
+        if x2 is x1 and not self.least_share:  # the zeros keep it in the graph
+            zeros = sum((tensor * 0).sum() for tensor in self.tensors if tensor.requires_grad) + 0 * x1[..., 0]
+            return (zeros + 1).expand(*batch_of(self, x1, x1), -1)
         values = self.inner.diagonal(x1, x2)
         if x2 is x1:
             return values * self._factor(x1, values).square()
@@ -79,5 +96,7 @@ class Normalized(Average):
 
     def _factor(self, x: Tensor, variances: Tensor) -> Tensor:
         with torch.no_grad():
-            rounding = min(8 * torch.finfo(x.dtype).eps, self.least_share) * self.base.diagonal(x, x)
+            rounding = self.least_share and min(8 * torch.finfo(x.dtype).eps, self.least_share) * self.base.diagonal(
+                x, x
+            )
         return inverse(root(torch.where(variances <= rounding, 0, variances)))

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property, reduce
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -243,5 +244,6 @@ def batch_of(expression: Expression, x1: Tensor, x2: Tensor) -> torch.Size:
 
 
 def broadcast(*shapes: torch.Size) -> torch.Size:
-    # torch takes tens of microseconds even over empty shapes, which a small training step feels.
-    return torch.broadcast_shapes(*shapes) if any(shapes) else torch.Size()
+    # torch's own takes tens of microseconds, which a small training step feels.
+    different = {shape for shape in shapes if shape}
+    return torch.Size(np.broadcast_shapes(*different) if len(different) > 1 else next(iter(different), ()))

@@ -11,7 +11,6 @@ import torch
 from torch import Tensor
 
 from ..groups.listing import Listing
-from ..groups.sampled import SampledListing
 from .distances import centre_of, squared_distances
 from .elementwise import at_each
 from .expressions import Expression, on_both, select
@@ -44,7 +43,7 @@ class Structure:
     def obstacle(self, listing: Listing) -> str | None:
         if listing.order == 1:
             return None
-        if isinstance(listing, SampledListing):
+        if not listing.may_commute:
             return "the group is known only through a sample"
         columns = range(listing.width) if self.columns is None else self.columns
         if self.form is None:
@@ -103,6 +102,14 @@ class Profiled(Expression):
             return ()
         x1, x2 = select(self.structure.columns, x1, x2)
         return self._norms(x1), self._norms(x2).mT
+
+    def column_weights(self, width: int) -> Tensor:
+        """One for every column of the input, and 0 for those that the kernel does not read."""
+        weights, columns = self.weights, self.structure.columns
+        if columns is None:
+            return weights.expand(*weights.shape[:-1], width)
+        index, spread = torch.tensor(columns, device=weights.device), weights.expand(*weights.shape[:-1], len(columns))
+        return weights.new_zeros(*weights.shape[:-1], width).index_add(-1, index, spread)
 
     def _norms(self, x: Tensor) -> Tensor:
         return (self.weights * x * x).sum(-1, keepdim=True)

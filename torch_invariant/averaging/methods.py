@@ -45,7 +45,7 @@ def average(
         return kernel
     if not (left or right):
         listing = as_group(None).on(listing.width)
-    declared = declared and not isinstance(listing, SampledListing)  # a single sum over a sample is no kernel
+    declared = declared and listing.may_commute
     obstacle = kernel.obstacle(listing)
     if isinstance(kernel, Sum) and not (declared and obstacle):
         return kernel.rebuilt(lambda part: average(part, listing, left=left, right=right, alone=False))

@@ -117,7 +117,7 @@ class TiledAverage(Average):
 
     def _diagonal_pieces(self, x1: Tensor, x2: Tensor) -> Iterator[Piece]:
         n, budget = x1.shape[-2], self._budget(x1, x2)
-        if self._opaque:  # small square blocks, since only they are sure to pair different points
+        if self._diagonal_by_blocks:  # small square blocks, since only they are sure to pair different points
             height = max(1, min(n, math.isqrt(budget // (4 * self.right.count))))
             step = budget // height**2
         else:
@@ -132,7 +132,7 @@ class TiledAverage(Average):
         self, rows: slice, g: Run, hs: Run, x1: Tensor, x2: Tensor, *tensors: Tensor
     ) -> list[Contribution]:
         x1, x2 = x1[..., rows, :], x2[..., rows, :]
-        if self._opaque:
+        if self._diagonal_by_blocks:
             values = self._tile(x1, x2, g, hs, tensors).diagonal(dim1=-2, dim2=-1)
         else:
             first = g.move(x1).expand(*x1.shape[:-2], len(hs.shares), -1, -1)
@@ -157,6 +157,10 @@ class TiledAverage(Average):
         terms = _CPU_NUMBERS // max(self.inner.footprint, self.right.listing.width if per_column else 0)
         terms *= 1 if x1.device.type == "cpu" else _ACCELERATOR_FACTOR
         return max(1, terms // max(1, batch_of(self, x1, x2).numel() * self.outputs**2))
+
+    @property
+    def _diagonal_by_blocks(self) -> bool:
+        return bool(self._opaque)
 
     @cached_property
     def _opaque(self) -> list[Opaque]:

@@ -101,7 +101,7 @@ def worth_of(model: Fitted, max_size: int, seed: int) -> Worth:
 def noise_variance_of(model: Fitted) -> float:
     """The noise of the GP that predicts as this model does, at its most likely scale."""
     kernels = kernel_parts(model.kernel, model.group, model.x, "The bound")
-    solver = ridge_solver(kernels.invariant if model.is_invariant else kernels.total, model.x, model.alpha)
+    solver = ridge_solver(model.own_kernel(kernels), model.x, model.alpha)
     return model.alpha * solver.whiten((model.y - model.intercept)[:, None]).square().mean().item()
 
 

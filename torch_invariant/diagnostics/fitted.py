@@ -13,13 +13,17 @@ from sklearn.base import clone
 from sklearn.utils.validation import check_is_fitted
 from torch import Tensor
 
+from ..averaging.expressions import Expression
 from ..groups.columns import is_count
 from ..groups.group import Group, as_group
-from ..kernels import ExactKernel, InvariantKernel
+from ..kernels import ExactKernel, InvariantKernel, SoftInvariantKernel
 from ..models.estimators import GPRegressor, KernelRidge
+from ..models.gp import read_points
 from ..models.nystrom import SparseGP
+from ..models.reading import read_sample
 from ..models.ridge import RidgePredictor
 from ..models.starting import forget_lengthscales, with_scale
+from .parts import Parts, blend
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,10 +36,14 @@ class Fitted:
     y: Tensor
     intercept: float
     alpha: float
-    is_invariant: bool
-    """Whether it was trained with the invariant kernel."""
+    weight: float
+    """Of the residual in the kernel that it was trained with: 0 for the invariant kernel, and 1 for the plain one."""
     recipe: GPRegressor | KernelRidge
     """An estimator that is not fitted, and would fit other data in the same way."""
+
+    def own_kernel(self, kernels: Parts[Expression]) -> Expression:
+        """The one that it was trained with."""
+        return blend(kernels, (1.0, self.weight), self.x)
 
     def estimator(self, with_symmetry: bool) -> GPRegressor | KernelRidge:
         return clone(self.recipe).set_params(group=self.group if with_symmetry else None)
@@ -65,29 +73,38 @@ def read_model(model: Any, group: Group | None, target: int | None) -> Fitted:
     if isinstance(inner, RidgePredictor):
         kernel, own_group, x, alpha = deepcopy(inner.base_kernel), inner.group, inner.centers, inner.alpha
         y, intercept = inner.targets.reshape(len(x), -1)[:, index], inner.intercept.flatten()[index].item()
-        averaged = inner.averaging == "kernel"
+        weight = float(inner.averaging != "kernel")
         recipe = clone(model).set_params(averaging="predictor" if inner.averaging == "predictor" else "kernel")
     else:
         gp = inner.models[index] if isinstance(inner, IndependentModelList) else inner
-        base, scale, own_group, intercept = _read_gp(gp)
-        x, y, alpha, averaged = gp.train_inputs[0], gp.train_targets, gp.likelihood.noise.item(), True
+        base, scale, own_group, weight, intercept = _read_gp(gp)
+        x, y, alpha = gp.train_inputs[0], gp.train_targets, gp.likelihood.noise.item()
         kernel = with_scale(deepcopy(base).double(), scale)
         recipe = (
-            GPRegressor(None, forget_lengthscales(deepcopy(base)), device=x.device) if model is gp else clone(model)
+            GPRegressor(None, forget_lengthscales(deepcopy(base)), weight > 0, device=x.device)
+            if model is gp
+            else clone(model)
         )
 
     asked = as_group(group).resolve(list(getattr(model, "feature_names_in_", []))) if group else own_group
+    asked = asked if group else getattr(model, "group_", asked)  # a soft model may have dropped its group
     if asked.order == 1:
         raise ValueError("The model has no symmetry. Name the one to ask about, with group=.")
-    is_invariant = averaged and own_group.order > 1
-    if is_invariant and asked != own_group:
+    weight = weight if own_group.order > 1 else 1.0
+    if weight != 1 and asked != own_group:
         raise ValueError(f"The model was trained with {own_group!r}. To ask about another group, fit one with none.")
     asked.on(x.shape[-1])
-    return Fitted(kernel, asked, x.detach().double(), y.detach().double(), intercept, alpha, is_invariant, recipe)
+    return Fitted(kernel, asked, x.detach().double(), y.detach().double(), intercept, alpha, weight, recipe)
 
 
-def _read_gp(gp: ExactGP) -> tuple[Kernel, float, Group, float]:
-    """The base kernel, its scale, the group and the constant mean."""
+def read_new_points(model: Any, fitted: Fitted, x: Any, least: int = 1) -> Tensor:
+    if hasattr(x, "columns") and list(x.columns) != list(getattr(model, "feature_names_in_", x.columns)):
+        raise ValueError(f"x must have the model's columns in their order: {list(model.feature_names_in_)}.")
+    return read_points(read_sample(x, fitted.group, least)[0], fitted.x)
+
+
+def _read_gp(gp: ExactGP) -> tuple[Kernel, float, Group, float, float]:
+    """The base kernel, its scale, the group, the weight of the residual and the constant mean."""
     kernels, means = ([part for part in gp.children() if isinstance(part, kind)] for kind in (Kernel, Mean))
     plain_mean = len(means) == 1 and type(means[0]) in (ConstantMean, ZeroMean)
     if (
@@ -103,15 +120,18 @@ def _read_gp(gp: ExactGP) -> tuple[Kernel, float, Group, float]:
     kernel, scale, group = kernels[0], 1.0, as_group(None)
     while type(kernel) in (ScaleKernel, ExactKernel) and kernel.active_dims is None:
         kernel, scale = kernel.base_kernel, scale * float(getattr(kernel, "outputscale", 1))
-    if type(kernel) is InvariantKernel and kernel.active_dims is None and not kernel.normalize:
-        kernel, group = kernel.base_kernel, kernel.group
+    whole, weight = kernel, 0.0
+    if type(kernel) in (InvariantKernel, SoftInvariantKernel) and kernel.active_dims is None and not kernel.normalize:
+        kernel, group, weight = kernel.base_kernel, kernel.group, float(getattr(kernel, "weight", 0))
     constant = float(getattr(means[0], "constant", 0))
     x = gp.train_inputs[0][:4]
-    prior, expected = gp.forward(x), scale * InvariantKernel(kernel, group)(x).to_dense()
-    hidden_average = group.order == 1 and any(isinstance(part, InvariantKernel) for part in kernel.modules())
+    prior, expected = gp.forward(x), scale * whole(x).to_dense()
+    hidden_average = group.order == 1 and any(
+        isinstance(part, InvariantKernel | SoftInvariantKernel) for part in kernel.modules()
+    )
     if hidden_average or not prior.covariance_matrix.allclose(expected, rtol=1e-3, atol=1e-4 * expected.max().item()):
         raise ValueError(
             "Only a GP whose covariance is a scaled InvariantKernel of its inputs as they are, not normalised, can be "
             "read. Give its base kernel and data to the diagnostics that take those."
         )
-    return kernel, scale, group, constant
+    return kernel, scale, group, weight, constant

@@ -1,7 +1,7 @@
 """Functions in a kernel's Hilbert space, and their split into an invariant part and the rest."""
 
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
 
 import torch
 from gpytorch.kernels import Kernel
@@ -9,14 +9,15 @@ from torch import Tensor
 
 from ..averaging.expressions import Expression
 from ..groups.group import Group
-from ..kernels import InvariantKernel
+from ..kernels import InvariantKernel, ResidualKernel
 from ..linalg.choice import prepare
 from ..linalg.cholesky import Cholesky
 from ..linalg.exact import ExactDense
+from ..models.estimators import KernelRidge
 from ..models.gp import read_points
 from ..models.reading import read_sample
-from .fitted import Fitted, read_model
-from .parts import Parts, kernel_parts, matrix
+from .fitted import Fitted, read_model, read_new_points
+from .parts import Parts, blend, kernel_parts, matrix, row_blocks
 from .samples import symmetrized
 
 _J_POINTS = 10_000
@@ -25,10 +26,9 @@ _J_RUN = 2_000
 
 @dataclass(frozen=True, eq=False)
 class KernelFunction:
-    """``Σ weights[i] · kernel(x, centers[i]) + intercept``. Call it on points."""
+    """``Σ weights[i] · (a k̄ + b k⊥)(x, centers[i]) + intercept``, with ``a, b = shares``. Call it on points."""
 
-    part: str
-    """Which kernel it is made of: "total", "invariant" or "residual"."""
+    shares: tuple[float, float]
     centers: Tensor = field(repr=False)
     weights: Tensor = field(repr=False)
     intercept: float
@@ -36,8 +36,11 @@ class KernelFunction:
     _model: Fitted = field(repr=False)
 
     def __call__(self, x: Any) -> Tensor:
-        kernel = getattr(self._kernels, self.part)
-        return matrix(kernel, read_points(x, self.centers), self.centers) @ self.weights + self.intercept
+        return matrix(self.kernel, read_points(x, self.centers), self.centers) @ self.weights + self.intercept
+
+    @property
+    def kernel(self) -> Expression:
+        return blend(self._kernels, self.shares, self.centers)
 
     def inner(self, other: "KernelFunction") -> float:
         """The inner product in the Hilbert space of the base kernel, which both must share. Intercepts are left out."""
@@ -45,10 +48,9 @@ class KernelFunction:
         here, there = (matrix(f._kernels.total, self.centers[:8], other.centers[:8]).to_dense() for f in (self, other))
         if self._model.group != other._model.group or not here.allclose(there, rtol=1e-9, atol=0):
             raise ValueError("These functions lie in different spaces. Fit both with the same kernel and group.")
-        parts = {self.part, other.part} - {"total"} or {"total"}
-        if len(parts) > 1:  # the two spaces are orthogonal
-            return 0.0
-        return (self.weights @ (matrix(getattr(kernels, *parts), self.centers, other.centers) @ other.weights)).item()
+        shares = self.shares[0] * other.shares[0], self.shares[1] * other.shares[1]  # the two spaces are orthogonal
+        gram = matrix(blend(kernels, shares, self.centers), self.centers, other.centers)
+        return (self.weights @ (gram @ other.weights)).item()
 
     def norm(self) -> float:
         return max(self.inner(self), 0.0) ** 0.5
@@ -66,16 +68,41 @@ def split(model: Any, group: Group | None = None, *, target: int | None = None) 
 @torch.no_grad()
 def split_fitted(model: Fitted) -> Parts[KernelFunction]:
     x, kernels = model.x, kernel_parts(model.kernel, model.group, model.x, None)
-    if model.is_invariant:
-        both_sides = InvariantKernel(model.kernel, model.group).expression(x)
-        kernels = Parts(kernels.total, both_sides, kernels.residual)
-    gram = matrix(kernels.invariant if model.is_invariant else kernels.total, x, x)
-    weights = prepare(gram.add_diagonal(x.new_tensor([model.alpha]))).solve((model.y - model.intercept)[:, None])[:, 0]
-    invariant = KernelFunction("invariant", x, weights, model.intercept, kernels, model)
-    if model.is_invariant:
-        return Parts(invariant, invariant, KernelFunction("residual", x, 0 * weights, 0.0, kernels, model))
-    total = KernelFunction("total", x, weights, model.intercept, kernels, model)
-    return Parts(total, invariant, KernelFunction("residual", x, weights, 0.0, kernels, model))
+    if model.weight == 0:
+        kernels = replace(kernels, invariant=InvariantKernel(model.kernel, model.group).expression(x))
+    gram = matrix(model.own_kernel(kernels), x, x).add_diagonal(x.new_tensor([model.alpha]))
+    weights = prepare(gram).solve((model.y - model.intercept)[:, None])[:, 0]
+    parts = ((1.0, model.weight), model.intercept), ((1.0, 0.0), model.intercept), ((0.0, model.weight), 0.0)
+    return Parts(*(KernelFunction(shares, x, weights, intercept, kernels, model) for shares, intercept in parts))
+
+
+class Prediction(NamedTuple):
+    mean: Tensor
+    std: Tensor
+    """Of the function, without the noise."""
+
+
+@torch.no_grad()
+def split_posterior(model: Any, x: Any, group: Group | None = None, *, target: int | None = None) -> Parts[Prediction]:
+    """A GP's posterior at ``x`` for the function, its average and the rest. See ``split`` for the arguments."""
+    if isinstance(model, KernelRidge):
+        raise TypeError("KernelRidge has no posterior. Use split for its function, or fit a GPRegressor.")
+    fitted = read_model(model, group, target)
+    x, functions = read_new_points(model, fitted, x), split_fitted(fitted)
+    solver = ridge_solver(functions.total.kernel, fitted.x, fitted.alpha)
+    kinds = InvariantKernel, ResidualKernel
+    invariant, residual = (kind(fitted.kernel, fitted.group, commutes=fitted.weight not in (0, 1)) for kind in kinds)
+    priors = (
+        matrix(functions.total.kernel, x, x).diagonal(),
+        invariant(x, diag=True),
+        fitted.weight * residual(x, diag=True),
+    )
+
+    def predict(function: KernelFunction, prior: Tensor) -> Prediction:
+        explained = [solver.whiten(block.T).square().sum(0) for block in row_blocks(function.kernel, x, fitted.x)]
+        return Prediction(function(x), (prior - torch.cat(explained)).clamp_min(0).sqrt())
+
+    return Parts(*map(predict, functions, priors))
 
 
 def ridge_solver(kernel: Expression, x: Tensor, alpha: float) -> Cholesky:

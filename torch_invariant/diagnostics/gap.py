@@ -10,7 +10,7 @@ from torch import Tensor
 from ..averaging.expressions import Expression
 from ..groups.group import Group
 from ..models.reading import read_number, read_sample, read_targets
-from .fitted import read_model
+from .fitted import read_model, read_new_points
 from .functions import ridge_solver, split_fitted
 from .parts import Parts, kernel_parts, matrix, row_blocks
 from .samples import looks_invariant, symmetrized, warn_not_invariant
@@ -49,9 +49,7 @@ class ExpectedGap:
 def measure_gap(model: Any, x: Any, group: Group | None = None, *, target: int | None = None, seed: int = 0) -> Gap:
     """The mean of ``f⊥²`` over unlabelled points and their images. The other arguments are those of ``split``."""
     fitted = read_model(model, group, target)
-    if hasattr(x, "columns") and list(x.columns) != list(getattr(model, "feature_names_in_", x.columns)):
-        raise ValueError(f"x must have the model's columns in their order: {list(model.feature_names_in_)}.")
-    x, _ = read_sample(x, fitted.group, least=2)
+    x = read_new_points(model, fitted, x, least=2)
     values = split_fitted(fitted).residual(symmetrized(x, fitted.group, seed, _TEST_POINTS))
     return _measured(values.reshape(-1, len(x)))
 

@@ -58,6 +58,13 @@ def kernel_parts(kernel: Kernel, group: Group, x: Tensor, needed_for: str | None
     return Parts(whole, averaged, Residual(rest) if needed_for else rest)
 
 
+def blend(kernels: Parts[Expression], shares: tuple[float, float], like: Tensor) -> Expression:
+    """``a k̄ + b k⊥``, with one average at most."""
+    a, b = shares
+    terms = [(kernel, share) for kernel, share in ((kernels.total, b), (kernels.invariant, a - b)) if share]
+    return Sum(tuple(kernel.scaled(like.new_full((1, 1), share)) for kernel, share in terms or [(kernels.total, 0.0)]))
+
+
 def matrix(kernel: Expression, x1: Tensor, x2: Tensor) -> KernelOperator:
     return KernelOperator.of(kernel, x1, x2)
 

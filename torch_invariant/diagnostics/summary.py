@@ -11,10 +11,13 @@ from ..kernels.invariant import NotCommutingError
 from .bounds import gap_bound
 from .curves import LEAST_POINTS, MAX_SIZE, Worth, noise_variance_of, worth_of
 from .dimension import EffectiveDimension, effective_dimension
+from .evidence import SymmetryTest, examine
 from .fitted import Fitted, count_targets, read_model
 from .gap import Gap, held_out_gaps
 from .parts import kernel_parts
 from .samples import looks_invariant, some_rows
+
+_CONTRADICTED = 0.005
 
 
 @dataclass(frozen=True, repr=False)
@@ -24,6 +27,7 @@ class Report:
     title: str
     worth: Worth
     measured_gap: Gap
+    test: SymmetryTest | None
     predicted_gap: Gap | None = None
     gap_bound: Gap | None = None
     effective_dimension: EffectiveDimension | None = None
@@ -47,6 +51,11 @@ class Report:
 
     def _verdict(self) -> str:
         worth = self.worth
+        if self.test and self.test.pvalue < _CONTRADICTED:
+            return (
+                f"The data contradict this symmetry (p = {self.test.pvalue:.2g}). Check the group, or try soft=True. "
+                f"The model is worth {worth} of one with no symmetry."
+            )
         if worth.high < 1:
             return f"The symmetry makes predictions worse: it is worth {worth}. Check that it holds."
         if worth.low <= 1:
@@ -62,6 +71,8 @@ class Report:
             ("the same with no symmetry", f"{self.worth.plain_error**0.5:.3g}"),
             ("gap: squared error that averaging a plain model removes", f"{self.measured_gap.value:.2g}"),
         ]
+        if self.test and self.test.conclusive:
+            rows.append(("p-value for the symmetry being exact", f"{self.test.pvalue:.2g}"))
         if self.predicted_gap:
             rows.append(("the gap as the kernel's spectrum predicts it", f"{self.predicted_gap.value:.2g}"))
         if self.gap_bound:
@@ -91,7 +102,17 @@ def report(
     centred = fitted.y - fitted.intercept
     measured, predicted = held_out_gaps(kernels, fitted.group, fitted.x, centred, fitted.alpha, seed)
     theory = _theory(fitted, predicted, seed, notes)
-    return Report(title, worth, measured, notes=tuple(notes), **theory)
+    return Report(title, worth, measured, _test(fitted, seed, notes), notes=tuple(notes), **theory)
+
+
+def _test(model: Fitted, seed: int, notes: list[str]) -> SymmetryTest | None:
+    try:
+        test = examine(model.x, model.y, model.group, seed)
+    except ValueError:
+        notes.append("Whether the symmetry holds was not tested, since the test's kernel has no average over it.")
+        return None
+    notes.extend(filter(None, [test.note]))
+    return test
 
 
 def _theory(model: Fitted, predicted: Gap, seed: int, notes: list[str]) -> dict[str, Any]:

@@ -26,6 +26,9 @@ _BURN_IN, _THINNING = 50, 20  # of the random walk through a group that cannot b
 class Listing:
     """Elements are rows of an integer table: image ``g`` of ``x`` is ``readings(x)[table[g]]``."""
 
+    may_commute = True
+    """Whether a kernel can get the single sum. Over a mere sample of the group, that would be no kernel."""
+
     def __init__(self, group: "Group", positions: list[int], width: int) -> None:
         self.group, self.width, self._positions = group, width, positions
         self._images_of: dict[tuple[int, ...], Table | None] = {}
@@ -61,6 +64,15 @@ class Listing:
     @property
     def affine_maps(self) -> list[sparse.csr_array]:
         return self._action.affine_maps
+
+    @property
+    def generators(self) -> Table:
+        """As permutations of all readings."""
+        return self._action.generators
+
+    def matrix_of(self, element: Table) -> Tensor:
+        """The linear part of an element."""
+        return torch.from_numpy(self._action.readings[element[: self.width]].toarray()[:, :-1])
 
     def generator_images(self, x: Tensor) -> Iterator[Tensor]:
         return (self.readings(x)[..., generator[: self.width]] for generator in self._action.generators)

@@ -58,7 +58,7 @@ class SampledGroup(Group):
 class SampledListing(Listing):
     """Nothing is known of the action, so no kernel is known to commute with it."""
 
-    is_isometry = only_reorders_and_flips = fixes_origin = False
+    may_commute = is_isometry = only_reorders_and_flips = fixes_origin = False
 
     def side_by_side(self, x: Tensor) -> Tensor:
         """``x`` and all its images in the sample, as one input for ``wide``."""

@@ -15,6 +15,31 @@ from ..averaging.expressions import Expression, Scaled, on_both, select
 from ..averaging.methods import unaveraged
 from .prediction import ExactPrediction, KernelMatrix
 
+_RAW_ZERO = -800.0  # its softplus is exactly 0, and unlike minus infinity it survives arithmetic
+
+
+class Hyperparameter:
+    """A positive hyperparameter, which reads and sets as GPyTorch's own do."""
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self.name, self.raw = name, f"raw_{name}"
+
+    def __get__(self, kernel: Any, owner: type) -> Any:
+        if kernel is None:
+            return self
+        return kernel.constraint_for_parameter_name(self.raw).transform(getattr(kernel, self.raw))
+
+    def __set__(self, kernel: Any, value: Any) -> None:
+        values = torch.as_tensor(value, dtype=torch.float64)
+        if not (values.isfinite() & (values >= 0)).all():
+            raise ValueError(f"{self.name} must be a finite number from 0; found {value!r}.")
+        raw = (
+            kernel.constraint_for_parameter_name(self.raw)
+            .inverse_transform(values.to(getattr(kernel, self.raw).device))
+            .clamp_min(_RAW_ZERO)
+        )
+        kernel.initialize(**{self.raw: raw.to(getattr(kernel, self.raw))})
+
 
 class ExpressionKernel(Kernel):
     """A kernel that is evaluated as an expression, and solved exactly."""
@@ -72,6 +97,10 @@ class ExpressionKernel(Kernel):
                     values.data = values.data.expand(whole + shape).reshape(whole.numel(), *shape)[members]
             kernel.batch_shape = members.shape
         return copy
+
+    def selected(self, x: Any) -> Tensor:
+        """The input as ``expression`` sees it."""
+        return self._read(x, None)[0]
 
     def _read(self, x1: Any, x2: Any) -> tuple[Tensor, Tensor]:
         x1, x2 = read_inputs(x1, x1 if x2 is None else x2, self)

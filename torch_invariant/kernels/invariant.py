@@ -6,7 +6,7 @@ import torch
 from gpytorch.kernels import Kernel
 from torch import Tensor
 
-from ..averaging.derived import normalized, residual
+from ..averaging.derived import Normalized, normalized, residual
 from ..averaging.expressions import Expression
 from ..averaging.leaves import Structure
 from ..averaging.methods import average, methods
@@ -22,7 +22,7 @@ class NotCommutingError(ValueError):
     """A base kernel was taken to commute with a group, and does not."""
 
 
-class _GroupKernel(WrappingKernel):
+class GroupKernel(WrappingKernel):
     def __init__(self, base_kernel: Kernel, group: Group | None, *, commutes: bool = False, **kwargs: Any) -> None:
         super().__init__(base_kernel, **kwargs)
         self.group = as_group(group)
@@ -30,8 +30,14 @@ class _GroupKernel(WrappingKernel):
 
     def explain(self, x: Tensor) -> str:
         """Which method computes this kernel on inputs like ``x``, and why. One line for each sum."""
-        x, _ = self._read(x, None)
+        x = self.selected(x)
         return "\n".join(methods(self.expression(x), x.device)) or "no sum is needed"
+
+    def raw_variances(self, x: Tensor) -> Tensor:
+        """The diagonal before it is normalised."""
+        x = self.selected(x)
+        kernel = self.expression(x)
+        return (kernel.inner if isinstance(kernel, Normalized) else kernel).diagonal(x, x)
 
     def extra_repr(self) -> str:
         return f"group={self.group!r}"
@@ -68,7 +74,7 @@ class _GroupKernel(WrappingKernel):
                     )
 
 
-class InvariantKernel(_GroupKernel):
+class InvariantKernel(GroupKernel):
     """``base_kernel`` averaged over ``group`` in both inputs. Every function that it models is invariant.
 
     Args:
@@ -104,7 +110,7 @@ class InvariantKernel(_GroupKernel):
 
         It is rounding error, unless the group comes from ``from_sampler``.
         """
-        x, _ = self._read(x, None)
+        x = self.selected(x)
         gram, moved = (self._evaluate(rows, x, False).to_dense() for rows in (x, self.group.random_images(x, seed)))
         return ((moved - gram).norm() / gram.norm()).nan_to_num(0).item()
 
@@ -112,7 +118,7 @@ class InvariantKernel(_GroupKernel):
         return (normalized if self.normalize else average)(*self._describe_base(x, params), declared=self.commutes)
 
 
-class ResidualKernel(_GroupKernel):
+class ResidualKernel(GroupKernel):
     """What averaging removes from ``base_kernel``. Every function that it models averages to 0 over ``group``.
 
     For a base that commutes with the group, this is the base minus its ``InvariantKernel``. The arguments are

@@ -119,6 +119,14 @@ def gram_of(columns: Tensor) -> Tensor:
     return gram
 
 
+def factor_in_place(lower: Tensor) -> Cholesky:
+    """Reads only the lower triangle, and needs no second matrix."""
+    factor, info = _in_panels(lower)
+    if info:
+        raise NotPSDError("The covariance is not positive definite.")
+    return Cholesky(factor)
+
+
 def _in_panels(matrix: Tensor) -> tuple[Tensor, Tensor]:
     """Factors in place."""
     for a in progress_bar("Factoring", "panels", range(0, len(matrix), _WIDE_PANEL)):

@@ -100,7 +100,7 @@ class ExactSolves(LinearOperator):
         matrix = self.to_dense()
         return matrix, matrix.new_zeros(matrix.shape[:-1])
 
-    def _checked_parts(self, **held: int) -> tuple[Tensor, Tensor]:
+    def _checked_parts(self, **held: Any) -> tuple[Tensor, Tensor]:
         if not self.is_square:
             raise RuntimeError(f"Only a square operator can be factored; found shape {tuple(self.shape)}.")
         check_memory(self.shape, self.dtype, self.device, **held)

@@ -5,6 +5,7 @@ from pathlib import Path
 import psutil
 import torch
 
+_REMEDY = "The estimators fit hyperparameters on a subset, and solve for all points with solver='cg' or 'nystrom'."
 _ALWAYS_FITS = 1 << 28
 # psutil sees the whole host, even from inside a container.
 _CONTAINER_LIMITS = Path("/sys/fs/cgroup/memory.max"), Path("/sys/fs/cgroup/memory/memory.limit_in_bytes")
@@ -23,7 +24,9 @@ def fits(needed: float, device: torch.device) -> bool:
     return needed <= _ALWAYS_FITS or needed <= available_bytes(device)
 
 
-def check_memory(shape: torch.Size, dtype: torch.dtype, device: torch.device, matrices: int = 5) -> None:
+def check_memory(
+    shape: torch.Size, dtype: torch.dtype, device: torch.device, matrices: float = 5, remedy: str = _REMEDY
+) -> None:
     """Refuse a factorisation that the machine cannot hold, before any of it is computed.
 
     A likelihood holds five: the kernel matrix, its derivative, the factor, the inverse and one to spare.
@@ -31,7 +34,6 @@ def check_memory(shape: torch.Size, dtype: torch.dtype, device: torch.device, ma
     if not fits(needed := matrices * shape.numel() * dtype.itemsize, device):
         free = available_bytes(device)
         raise MemoryError(
-            f"Factoring {shape[-1]:,} points needs about {needed / 1e9:,.1f} GB, and {free / 1e9:,.1f} GB are "
-            f"available. Use at most {int(shape[-1] * (max(free, 0) / needed) ** 0.5):,} points here. The estimators "
-            "fit hyperparameters on a subset, and then solve for all points with solver='cg' or 'nystrom'."
+            f"Factoring a matrix of {shape[-1]:,} rows needs about {needed / 1e9:,.1f} GB, and {free / 1e9:,.1f} GB of "
+            f"memory are available. Use at most {(max(free, 0) / needed) ** 0.5:.0%} of the points. {remedy}".strip()
         )

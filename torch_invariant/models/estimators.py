@@ -21,7 +21,7 @@ from ..groups.columns import is_count
 from ..groups.group import Group, as_group
 from ..progress import progress_bar
 from ..solvers import Exact, Nystrom, SolveResult, read_solver
-from .fitting import FitResult, fit
+from .fitting import FitResult, fit, log_evidence
 from .gp import InvariantGP, as_tensor
 from .nystrom import SparseGP, fit_nystrom
 from .ridge import AVERAGING, Ridge, RidgePredictor, choose_kernel, choose_ridge, fit_ridge, ridge_matrix
@@ -56,7 +56,7 @@ class _Regressor(MultiOutputMixin, RegressorMixin, BaseEstimator):
         with torch.inference_mode(False):
             y = check_array(y, dtype=_FLOATS, ensure_2d=False, input_name="y")
             fitted._fit(
-                Table(X, y, _read_device(self.device), isinstance(solver, Nystrom) and solver.distributed), solver
+                Table(X, y, read_device(self.device), isinstance(solver, Nystrom) and solver.distributed), solver
             )
         self.__dict__ = fitted.__dict__
         return self
@@ -87,6 +87,8 @@ class GPRegressor(_Regressor):
     Args:
         group: a group from ``torch_invariant.groups``, which may use a DataFrame's column names, or None.
         kernel: the base kernel, of which a copy is fitted. Matérn-5/2 with tied lengthscales by default.
+        soft: allow the function to be only nearly invariant. With the default kernel, a model with no symmetry and
+            no tied lengthscales is fitted too, and kept if its evidence is higher.
         restarts: further fits from random starts. The best is kept.
         solver: "auto", "cholesky", "cg", "nystrom", or settings from ``torch_invariant.solvers``.
         fit_points: hyperparameters are chosen on at most this many random rows. None for all.
@@ -105,10 +107,13 @@ class GPRegressor(_Regressor):
     array([0.08, 0.08])
     """
 
+    soft = False
+
     def __init__(
         self,
         group: Group | None = None,
         kernel: Kernel | None = None,
+        soft: bool = False,
         *,
         restarts: int = 0,
         solver: Any = "auto",
@@ -117,6 +122,7 @@ class GPRegressor(_Regressor):
     ) -> None:
         self.group = group
         self.kernel = kernel
+        self.soft = soft
         self.restarts = restarts
         self.solver = solver
         self.fit_points = fit_points
@@ -149,8 +155,10 @@ class GPRegressor(_Regressor):
             return x, y if column is None else y[:, column].contiguous()
 
         def fit_hyperparameters() -> tuple[InvariantGP, FitResult]:
-            model = InvariantGP(x, y, self.group_, self._own_kernel())
-            return model, _warn_unless_converged(fit(model, restarts=self.restarts))
+            models = [InvariantGP(x, y, self.group_, self._own_kernel(), soft=self.soft)]
+            models += [InvariantGP(x, y, None)] if self.soft and self.kernel is None else []
+            model, result = max(((m, fit(m, restarts=self.restarts)) for m in models), key=lambda r: log_evidence(*r))
+            return model, warn_unless_converged(result)
 
         x, y = rows(self.fit_points)
         model, result = table.agreed(fit_hyperparameters)
@@ -158,8 +166,10 @@ class GPRegressor(_Regressor):
             model.set_train_data(*rows(None), strict=False)
             model.solver = solver
             return model, result, model.solve()
-        kernel = with_scale(model.to(table.device).base_kernel, model.covar_module.outputscale.item())
-        ridge = Ridge(kernel, self.group_, "kernel", model.likelihood.noise.item(), model.mean_module.constant.detach())
+        whole = model.to(table.device).covar_module
+        kernel = with_scale(whole.base_kernel if self.soft else model.base_kernel, whole.outputscale.item())
+        noise, mean = model.likelihood.noise.item(), model.mean_module.constant.detach()
+        ridge = Ridge(kernel, self.group_, "none" if self.soft else "kernel", noise, mean)
         return fit_nystrom(ridge, table, solver, column), result, SolveResult("nystrom")
 
 
@@ -247,7 +257,7 @@ class KernelRidge(_Regressor):
         kernel = self._own_kernel()
         if kernel is None:
             kernel, result = choose_kernel(x, y, self.group_, self.averaging == "kernel", centre)
-            _warn_unless_converged(result)
+            warn_unless_converged(result)
         matrix = partial(ridge_matrix, kernel, self.group_, self.averaging, x)
         matrix(x[:1]).check_size()  # refuses now what could never predict
         return kernel, choose_ridge(matrix(), y, centre) if self.alpha is None else float(self.alpha)
@@ -261,7 +271,7 @@ def _moments(model: InvariantGP | SparseGP, x: Tensor, with_std: bool) -> Tensor
     return torch.cat(rows).T
 
 
-def _read_device(device: Any) -> torch.device:
+def read_device(device: Any) -> torch.device:
     try:
         return torch.empty(0, dtype=torch.float64, device=device).device
     except (AssertionError, RuntimeError, TypeError) as error:
@@ -272,7 +282,7 @@ def untorched(values: Any) -> Any:
     return values.detach().double().cpu().numpy() if isinstance(values, Tensor) else values
 
 
-def _warn_unless_converged(result: FitResult) -> FitResult:
+def warn_unless_converged(result: FitResult) -> FitResult:
     if not result.converged:
         warnings.warn(f"The fit of the hyperparameters did not converge: {result.message}.", ConvergenceWarning, 2)
     return result

@@ -2,9 +2,11 @@
 
 import math
 import warnings
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 
+import gpytorch
 import numpy as np
 import torch
 from gpytorch.models import ExactGP
@@ -19,6 +21,8 @@ from ..progress import progress_bar
 from .coordinates import Coordinates
 from .gp import check_finite
 from .lbfgs import LEAST_GAIN, minimize
+
+Loss = Callable[[], Tensor]
 
 
 @dataclass(frozen=True)
@@ -49,12 +53,24 @@ def fit(
         progress: show a progress bar once the fit has taken five seconds.
     """
     _check(model, restarts, max_iterations)
+    return minimise(model, partial(negative_log_likelihood, model), restarts, max_iterations, seed, progress)
+
+
+def minimise(
+    model: gpytorch.Module,
+    loss: Loss,
+    restarts: int = 0,
+    max_iterations: int = 500,
+    seed: int = 0,
+    progress: bool = True,
+) -> FitResult:
+    """What ``fit`` does, for any module and any loss of its parameters."""
     before = [(parameter, parameter.detach().clone()) for parameter in model.parameters()]
     was_training = model.training
     model.train()
     try:
         with progress_bar("Fitting", "steps", disable=not progress) as bar:
-            result = _fit(model, restarts, max_iterations, np.random.default_rng(seed), bar)
+            result = _fit(model, loss, restarts, max_iterations, np.random.default_rng(seed), bar)
     except BaseException:
         for parameter, value in before:
             parameter.data.copy_(value)
@@ -62,6 +78,15 @@ def fit(
         raise
     model.eval()
     return result
+
+
+def log_evidence(model: ExactGP, result: FitResult) -> float:
+    """The marginal likelihood, charged for its fitted hyperparameters as by the Bayesian information criterion."""
+    count, fitted = (
+        model.train_targets.numel(),
+        sum(value.numel() for value in model.parameters() if value.requires_grad),
+    )
+    return -count * result.loss - fitted * math.log(count) / 2
 
 
 def negative_log_likelihood(model: ExactGP) -> Tensor:
@@ -93,11 +118,13 @@ def _check(model: ExactGP, restarts: int, max_iterations: int) -> None:
 
 
 @torch.enable_grad()
-def _fit(model: ExactGP, restarts: int, max_iterations: int, random: np.random.Generator, bar: tqdm) -> FitResult:
+def _fit(
+    model: gpytorch.Module, loss: Loss, restarts: int, max_iterations: int, random: np.random.Generator, bar: tqdm
+) -> FitResult:
     coordinates = Coordinates(model)
     if not coordinates.parameters:
-        return FitResult(True, negative_log_likelihood(model).item(), 1, "no parameter is trainable")
-    objective = _Objective(model, coordinates, bar)
+        return FitResult(True, loss().item(), 1, "no parameter is trainable")
+    objective = _Objective(loss, coordinates, bar)
     limits = coordinates.limits()
     start = coordinates.read().clip(*limits)
     others = (start + random.standard_normal((restarts, len(start)))).clip(*limits)
@@ -116,8 +143,8 @@ class _Run:
 
 
 class _Objective:
-    def __init__(self, model: ExactGP, coordinates: Coordinates, bar: tqdm) -> None:
-        self.model, self.coordinates, self.bar = model, coordinates, bar
+    def __init__(self, loss: Loss, coordinates: Coordinates, bar: tqdm) -> None:
+        self.loss, self.coordinates, self.bar = loss, coordinates, bar
         self.evaluations = 0
 
     def minimize(self, start: np.ndarray, limits: np.ndarray, max_iterations: int) -> _Run:
@@ -143,7 +170,7 @@ class _Objective:
         self.coordinates.write(position)
         try:
             with warnings.catch_warnings(action="ignore", category=NumericalWarning):  # it is only a trial
-                loss = negative_log_likelihood(self.model)
+                loss = self.loss()
             value, gradient = loss.item(), self.coordinates.gradient(position, loss)
             if not np.isfinite(value) or not np.isfinite(gradient).all():
                 raise NanError("The likelihood or its gradient is not finite. Check the kernel and its priors.")

@@ -8,18 +8,19 @@ import numpy as np
 import torch
 from gpytorch import settings
 from gpytorch.distributions import MultivariateNormal
-from gpytorch.kernels import Kernel, MaternKernel, ScaleKernel
+from gpytorch.kernels import Kernel, ScaleKernel
 from gpytorch.likelihoods import GaussianLikelihood
 from gpytorch.means import ConstantMean
 from gpytorch.models import ExactGP
 from torch import Tensor
 
+from ..averaging.expressions import broadcast
 from ..groups.canonical import canonical
 from ..groups.group import Group, as_group
-from ..kernels import InvariantKernel, tie_lengthscales
+from ..kernels import InvariantKernel, SoftInvariantKernel
 from ..kernels.exact import exact_covariance
 from ..solvers import Exact, Nystrom, SolveResult, read_solver
-from .starting import column_spreads, on_log_scale, start_lengthscales, target_spread
+from .starting import column_spreads, default_kernel, on_log_scale, start_lengthscales, target_spread
 
 _STARTING_NOISE = 1e-2  # as a share of the targets' variance
 _VARIANCE_POINTS = 64
@@ -36,6 +37,7 @@ class InvariantGP(ExactGP):
         group: a group from ``torch_invariant.groups``, or None for no symmetry.
         base_kernel: Matérn-5/2 with tied lengthscales by default. A given kernel becomes part of the model.
             Its lengthscales start from the data too, unless they were set, frozen or given a prior.
+        soft: use ``SoftInvariantKernel``, for a function that is only nearly invariant.
         solver: for means and variances: "auto", "cholesky", "cg" or a ``ConjugateGradients``.
 
     >>> from torch_invariant import fit, groups
@@ -57,17 +59,15 @@ class InvariantGP(ExactGP):
         group: Group | None,
         base_kernel: Kernel | None = None,
         *,
+        soft: bool = False,
         solver: Any = "auto",
     ) -> None:
         if isinstance(solver := read_solver(solver), Nystrom):
             raise ValueError("InvariantGP is exact. For an approximation, use GPRegressor(solver='nystrom').")
         group, (x, y) = as_group(group), _read_training_data(train_x, train_y)
         spreads, batch = column_spreads(x, group), y.shape[:-1]
-        if base_kernel is None:
-            positive = on_log_scale(x.new_zeros((), device="cpu"))  # moves with the kernel, below
-            matern = MaternKernel(2.5, ard_num_dims=x.shape[-1], batch_shape=batch, lengthscale_constraint=positive)
-            base_kernel = tie_lengthscales(matern, group)
-        invariant = InvariantKernel(base_kernel, group)
+        base_kernel = default_kernel(x.shape[-1], group, batch) if base_kernel is None else base_kernel
+        invariant = (SoftInvariantKernel if soft else InvariantKernel)(base_kernel, group)
         if invariant.num_outputs_per_input(x, x) != 1:
             raise ValueError("InvariantGP needs a base kernel with one output. Use InvariantKernel in your own model.")
         exact_covariance(invariant, x, x).check_size()
@@ -129,7 +129,7 @@ class InvariantGP(ExactGP):
         invariant = type(kernel) is InvariantKernel and kernel.active_dims is None
         images = canonical(self.group.on(x.shape[-1]), x) if invariant else x
         prior, cross = (exact_covariance(self.covar_module, images, other) for other in (images, train_x))
-        batch = torch.broadcast_shapes(cross.batch_shape, self.train_targets.shape[:-1])
+        batch = broadcast(cross.batch_shape, self.train_targets.shape[:-1])
         return self.mean_module(x), prior, cross, batch, x.shape[-2:-1], Normal
 
     def _apply(self, fn: Callable[[Tensor], Tensor], *_: Any) -> "InvariantGP":

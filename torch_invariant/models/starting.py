@@ -2,12 +2,18 @@
 
 import torch
 from gpytorch.constraints import GreaterThan
-from gpytorch.kernels import Kernel, PeriodicKernel, ScaleKernel
+from gpytorch.kernels import Kernel, MaternKernel, PeriodicKernel, ScaleKernel
 from torch import Tensor
 
 from ..groups.group import Group
 from ..groups.listing import orbit_means
-from ..kernels.tying import readers
+from ..kernels.tying import readers, tie_lengthscales
+
+
+def default_kernel(width: int, group: Group, batch: tuple[int, ...] = ()) -> Kernel:
+    positive = on_log_scale(torch.zeros((), dtype=torch.float64))
+    matern = MaternKernel(2.5, ard_num_dims=width, batch_shape=torch.Size(batch), lengthscale_constraint=positive)
+    return tie_lengthscales(matern, group)
 
 
 def column_spreads(x: Tensor, group: Group) -> Tensor:

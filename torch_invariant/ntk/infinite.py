@@ -12,37 +12,17 @@ from torch import Tensor
 from ..averaging.leaves import Form, Profiled, Structure
 from ..averaging.profiles import Profile
 from ..groups.columns import is_count
-from ..kernels.base import LeafKernel
+from ..kernels.base import Hyperparameter, LeafKernel
 from . import layers
 from .networks import Activation, ScaledLinear
 
 _PROFILES = {"erf": layers.erf, "gelu": layers.gelu}
 _SLOPES = {"relu": 0.0, "abs": -1.0}
 _ACTIVATIONS = ("relu", "leaky_relu", "abs", "erf", "gelu")
-_RAW_ZERO = -800.0  # its softplus is exactly 0, and unlike minus infinity it survives arithmetic
-
-
-class _Variance:
-    """A positive hyperparameter, which reads and sets as GPyTorch's own do."""
-
-    def __set_name__(self, owner: type, name: str) -> None:
-        self.name, self.raw = name, f"raw_{name}"
-
-    def __get__(self, kernel: Any, owner: type) -> Any:
-        if kernel is None:
-            return self
-        return kernel.constraint_for_parameter_name(self.raw).transform(getattr(kernel, self.raw))
-
-    def __set__(self, kernel: Any, value: Any) -> None:
-        values = torch.as_tensor(value, dtype=torch.float64)
-        if not (values.isfinite() & (values >= 0)).all():
-            raise ValueError(f"{self.name} must be a finite number from 0; found {value!r}.")
-        raw = kernel.constraint_for_parameter_name(self.raw).inverse_transform(values).clamp_min(_RAW_ZERO)
-        kernel.initialize(**{self.raw: raw.to(getattr(kernel, self.raw))})
 
 
 class _NetworkKernel(LeafKernel):
-    weight_variance, bias_variance = _Variance(), _Variance()
+    weight_variance, bias_variance = Hyperparameter(), Hyperparameter()
     depth: int
     activation: str
     negative_slope: float

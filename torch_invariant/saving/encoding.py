@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from ..groups.group import Group
-from .names import FUNCTIONS, STATEFUL, known_classes, user_name
+from .names import FUNCTIONS, STATEFUL, known_classes, optional_class, user_name
 
 # Made again when they are needed.
 _CACHES = {"prediction_strategy", "_inv"}
@@ -133,9 +133,9 @@ class Decoder:
         return value
 
     def _class(self, name: str) -> Any:
-        if name not in self._classes:
+        if (kind := self._classes.get(name) or optional_class(name)) is None:
             raise UnknownClassError(name.rpartition(".")[2])
-        return self._classes[name]
+        return kind
 
     def _keep(self, value: Any) -> Any:
         self._seen.append(value)

@@ -67,7 +67,7 @@ def load(path: str | os.PathLike[str], classes: Iterable[type] = ()) -> Any:
             f"{name!r} holds a {error}, a class that this library does not know. Pass it in, as "
             f"load(path, classes=[{error}])."
         ) from None
-    except MemoryError:
+    except (ImportError, MemoryError):
         raise
     except Exception as error:  # damage can surface as almost any error of zipfile, json or NumPy
         raise ValueError(

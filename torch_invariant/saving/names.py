@@ -26,10 +26,12 @@ _OURS = {
     "groups.Trivial": "groups.group.Trivial",
     "groups.from_matrices": "groups.generated.MatrixGroup",
     "groups.from_permutations": "groups.generated.PermutationGroup",
+    "EquivariantKernel": "kernels.equivariant.EquivariantKernel",
     "ExactKernel": "kernels.exact.ExactKernel",
     "GeneralMaternKernel": "kernels.matern.GeneralMaternKernel",
     "InvariantKernel": "kernels.invariant.InvariantKernel",
     "ResidualKernel": "kernels.invariant.ResidualKernel",
+    "SoftInvariantKernel": "kernels.soft.SoftInvariantKernel",
     "Tied": "kernels.tying.Tied",
     "FitResult": "models.fitting.FitResult",
     "GPRegressor": "models.estimators.GPRegressor",
@@ -37,6 +39,10 @@ _OURS = {
     "KernelRidge": "models.estimators.KernelRidge",
     "KernelRidgeClassifier": "models.classifier.KernelRidgeClassifier",
     "RidgePredictor": "models.ridge.RidgePredictor",
+    "GradientGP": "models.gradient_gp.GradientGP",
+    "GradientRegressor": "models.gradient_regressor.GradientRegressor",
+    "molecules.ForceField": "molecules.force_field.ForceField",
+    "molecules.MolecularGP": "molecules.model.MolecularGP",
     "SparseGP": "models.nystrom.SparseGP",
     "solvers.ConjugateGradients": "solvers.ConjugateGradients",
     "solvers.Nystrom": "solvers.Nystrom",
@@ -59,6 +65,13 @@ _LIBRARIES = (
     torch.distributions,
     torch.nn,
 )
+
+# From an optional extra, so imported only for a file that has them.
+_BOTORCH = {
+    "bayesopt.InvariantSingleTaskGP": "torch_invariant.bayesopt.model.InvariantSingleTaskGP",
+    "botorch.AffineInputTransform": "botorch.models.transforms.input.AffineInputTransform",
+    "botorch.Standardize": "botorch.models.transforms.outcome.Standardize",
+}
 
 FUNCTIONS = {
     "exp": torch.exp,
@@ -84,5 +97,12 @@ def known_classes() -> dict[str, Any]:
     return classes
 
 
+def optional_class(name: str) -> Any:
+    module, _, attribute = _BOTORCH.get(name, "").rpartition(".")
+    return getattr(import_module(module), attribute) if module else None
+
+
 def user_name(kind: type) -> str:
+    if name := {place: name for name, place in _BOTORCH.items()}.get(f"{kind.__module__}.{kind.__name__}"):
+        return name
     return f"user.{kind.__name__}"

@@ -30,11 +30,3 @@ class ClosedForm(Average):
                 f"{entries:,} entries would not finish: the limit for this base and group is "
                 f"{int(MAX_WORK / self.cost):,}. Use fewer points or a subgroup. Method: {self.method(device)}."
             )
-
-    def column_weights(self, width: int) -> Tensor:
-        """One for every column of the input, and 0 for those that the kernel does not read."""
-        weights, columns = self.leaf.weights, self.leaf.structure.columns
-        if columns is None:
-            return weights.expand(*weights.shape[:-1], width)
-        index, spread = torch.tensor(columns, device=weights.device), weights.expand(*weights.shape[:-1], len(columns))
-        return weights.new_zeros(*weights.shape[:-1], width).index_add(-1, index, spread)

@@ -60,7 +60,7 @@ class GaussianAverage(ClosedForm):
         def flat(tensor: Tensor) -> Tensor:  # in float64, whose range the far nodes of a mixture need
             return tensor.double().expand(*batch, -1, -1).reshape(-1, *tensor.shape[-2:])
 
-        a, b, weights = flat(x1), flat(x2), flat(self.column_weights(width))
+        a, b, weights = flat(x1), flat(x2), flat(self.leaf.column_weights(width))
         parts = [factor(a, b, weights, rates) for factor in self.factors]
         moved = [f.columns if isinstance(f, OverElements) else f.form.columns.ravel() for f in self.factors]
         if len(others := np.setdiff1d(np.arange(width), np.concatenate(moved))):

@@ -36,7 +36,7 @@ class ShiftAverage(ClosedForm):
 
         Last comes the floor below which that has lost too many digits.
         """
-        weights, moves = self.column_weights(x1.shape[-1]), np.zeros(x1.shape[-1], dtype=bool)
+        weights, moves = self.leaf.column_weights(x1.shape[-1]), np.zeros(x1.shape[-1], dtype=bool)
         moves[self.form.columns] = True
         a, b, w = (x[..., self.form.columns.reshape(len(self.form.columns), -1)] for x in (x1, x2, weights))
         c, d, v = (x[..., np.flatnonzero(~moves)] for x in (x1, x2, weights))
@@ -77,7 +77,7 @@ class ShiftAverage(ClosedForm):
             return (partial(self._distances, run, tuple(i[run] for i in entries), shifts[run]) for run in runs)
 
         if len(shifts):
-            points = (x.expand(*s.shape[:-3], -1, -1) for x in (x1, x2, self.column_weights(x1.shape[-1])))
+            points = (x.expand(*s.shape[:-3], -1, -1) for x in (x1, x2, self.leaf.column_weights(x1.shape[-1])))
             s.index_put_(near, add_up(pieces, shifts.shape, *points))
 
     def _distances(

@@ -1,0 +1,44 @@
+"""Batches in which no evaluation repeats another."""
+
+from typing import Any
+
+import torch
+from botorch.acquisition import AcquisitionFunction
+from botorch.optim import optimize_acqf
+from botorch.utils.sampling import draw_sobol_samples
+from gpytorch.kernels import RBFKernel
+from torch import Tensor
+
+from ..kernels import InvariantKernel
+
+_SAME = 1e-6  # one less the correlation of two points that are about 1e-4 of the box apart, at the lengthscale below
+_LENGTHSCALE = 0.1
+
+
+def optimize_batch(
+    acquisition: AcquisitionFunction, bounds: Tensor, q: int, num_restarts: int = 10, raw_samples: int = 512
+) -> tuple[Tensor, Tensor]:
+    """``optimize_acqf`` for an ``InvariantSingleTaskGP``, with the promise that no two candidates share an orbit.
+
+    Most acquisition functions gain nothing from such a pair, but don't forbid it. A repeat is replaced by the best of
+    ``raw_samples`` other points.
+    """
+    model: Any = acquisition.model
+    base = RBFKernel().to(bounds).initialize(lengthscale=_LENGTHSCALE)
+    kernel = InvariantKernel(base, model.covar_module.group, normalize=True)
+
+    def repeats(points: Tensor, earlier: Tensor) -> Tensor:
+        return (kernel(*map(model.input_transform.transform, (points, earlier))).to_dense() > 1 - _SAME).any(-1)
+
+    batch, _ = optimize_acqf(acquisition, bounds, q, num_restarts, raw_samples)
+    with torch.no_grad():
+        for index in range(1, q):
+            if repeats(batch[index : index + 1], batch[:index]):
+                others = draw_sobol_samples(bounds, raw_samples, 1)[:, 0]
+                others = others[~repeats(others, batch)]
+                if not len(others):
+                    raise ValueError(f"The bounds hold too few different orbits for a batch of {q}. Lower q.")
+                trials = batch.repeat(len(others), 1, 1)
+                trials[:, index] = others
+                batch = trials[acquisition(trials).argmax()]
+        return batch, acquisition(batch[None])[0]

@@ -1,0 +1,88 @@
+"""BoTorch's default model, with a symmetry."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from botorch.models import SingleTaskGP
+from botorch.models.transforms.input import AffineInputTransform
+from botorch.models.utils.gpytorch_modules import get_covar_module_with_dim_scaled_prior
+from gpytorch.distributions import MultivariateNormal
+from gpytorch.kernels import Kernel
+from torch import Tensor
+
+from ..averaging.expressions import broadcast
+from ..groups.group import Group, as_group
+from ..groups.listing import Listing
+from ..kernels import InvariantKernel, SoftInvariantKernel, tie_lengthscales
+from ..kernels.exact import exact_covariance
+from ..models.gp import as_tensor, check_finite
+from ..models.starting import column_spreads
+
+
+class InvariantSingleTaskGP(SingleTaskGP):
+    """``SingleTaskGP`` with its kernel averaged over ``group``, and normalised so that no region looks more uncertain.
+
+    Args:
+        bounds: shape (2, d), a box that the group maps to itself. Inputs are scaled by its sides, and by default by
+            the spread of ``train_X``.
+        soft: allow the function to be only nearly invariant.
+        base_kernel: on the scaled inputs. By default BoTorch's, with tied lengthscales.
+        kwargs: ``train_Yvar``, ``likelihood``, ``mean_module`` and ``outcome_transform``, as for ``SingleTaskGP``.
+    """
+
+    def __init__(
+        self,
+        train_X: Tensor,
+        train_Y: Tensor,
+        group: Group | None,
+        bounds: Any = None,
+        soft: bool = False,
+        *,
+        base_kernel: Kernel | None = None,
+        **kwargs: Any,
+    ) -> None:
+        self._validate_tensor_args(X=train_X, Y=train_Y)
+        check_finite("train_X", train_X)
+        group, batch = as_group(group), self.get_batch_dimensions(train_X, train_Y)[1]
+        if base_kernel is None:
+            base_kernel = tie_lengthscales(get_covar_module_with_dim_scaled_prior(train_X.shape[-1], batch), group)
+        kernel = (SoftInvariantKernel if soft else InvariantKernel)(base_kernel, group, normalize=True)
+        kernel(train_X[..., :0, :])  # refuses now a kernel that has no average
+        super().__init__(
+            train_X, train_Y, covar_module=kernel, input_transform=_scaling(train_X, group, bounds), **kwargs
+        )
+
+    def _get_test_prior_mean_and_covariances(
+        self, train_inputs: Sequence[Tensor], test_inputs: Sequence[Tensor], **kwargs: Any
+    ) -> tuple[Any, ...]:
+        # GPyTorch would join the two, and so copy the training inputs for each batch of candidates.
+        (train_x,), (x,) = train_inputs, test_inputs
+        prior, cross = (exact_covariance(self.covar_module, x, other) for other in (x, train_x))
+        batch = broadcast(cross.batch_shape, self.train_targets.shape[:-1])
+        return self.mean_module(x), prior, cross, batch, x.shape[-2:-1], MultivariateNormal
+
+
+def _scaling(x: Tensor, group: Group, bounds: Any) -> AffineInputTransform:
+    """To a box with sides of 1. It keeps a point that the group fixes in place, and so commutes with the group."""
+    listing = group.on(x.shape[-1])
+    if bounds is None:
+        middle, sides = x.detach().flatten(0, -2).mean(0), 12**0.5 * column_spreads(x, group)
+    else:
+        box = _read_bounds(as_tensor(bounds).to(x), listing)
+        middle, sides = box.mean(0), torch.where(box[1] > box[0], box[1] - box[0], 1)
+    offset = listing.mean_image(middle) - sides * listing.mean_image(0 * middle)
+    return AffineInputTransform(x.shape[-1], coefficient=sides, offset=offset)
+
+
+def _read_bounds(box: Tensor, listing: Listing) -> Tensor:
+    if box.shape != (2, listing.width) or not (box.isfinite().all() and (box[0] <= box[1]).all()):
+        raise ValueError(f"bounds must be a row of {listing.width} finite lower bounds, and one of upper bounds.")
+    slack = 1e-6 * (box[1] - box[0])
+    images = (image.sort(0).values for image in listing.generator_images(box))
+    if not listing.only_reorders_and_flips or any(((image - box).abs() > slack).any() for image in images):
+        raise ValueError(
+            f"{listing.group!r} does not preserve the bounds {box.tolist()}. Give interchangeable columns the same "
+            "bounds, and put the centre of a flip in their middle. No box survives a rotation: leave bounds out then."
+        )
+    return box

@@ -1,0 +1,52 @@
+"""A kernel for functions whose outputs turn with their inputs."""
+
+from typing import Any
+
+from gpytorch.kernels import Kernel
+from torch import Tensor
+
+from ..averaging.equivariant import EquivariantAverage, Represented
+from ..averaging.expressions import Expression
+from ..groups.group import Group
+from ..groups.representations import read_representation, represented
+from .invariant import GroupKernel
+
+
+class EquivariantKernel(GroupKernel):
+    """Models functions with ``f(gx) = ρ(g) f(x)``. Each point's outputs lie side by side, as in ``MultitaskKernel``.
+
+    Args:
+        base_kernel: any GPyTorch kernel with one output.
+        group: a finite group.
+        representation: the orthogonal matrices ``ρ``. One of ``"vector"``, where the outputs move as the inputs do;
+            ``"sign"``, the determinant of that; a function from an element's matrix on the inputs to ``ρ``; or a list
+            with ``ρ`` for each generator.
+
+    >>> import torch
+    >>> from gpytorch.kernels import RBFKernel
+    >>> from torch_invariant.groups import SignFlips
+    >>> odd = EquivariantKernel(RBFKernel(), SignFlips(1), "sign")
+    >>> odd(torch.tensor([1.0]), torch.tensor([-1.0, 0.0, 1.0])).to_dense().sign().tolist()
+    [[-1.0, 0.0, 1.0]]
+    """
+
+    def __init__(self, base_kernel: Kernel, group: Group | None, representation: Any, **kwargs: Any) -> None:
+        super().__init__(base_kernel, group, **kwargs)
+        self.representation = read_representation(representation)
+        if isinstance(self.representation, tuple) and all(isinstance(column, int) for column in self.group.columns):
+            represented(self.group.on(max(map(int, self.group.columns), default=0) + 1), self.representation)
+
+    def expression(self, x: Tensor, **params: Any) -> Expression:
+        base, listing = self._describe_base(x, params)
+        if base.outputs != 1:
+            raise ValueError("EquivariantKernel needs a base with one output. The representation gives it the others.")
+        obstacle, elements = (
+            None if self.commutes else base.obstacle(listing),
+            represented(listing, self.representation),
+        )
+        left, right = (Represented(listing, whole, *elements) for whole in (obstacle is not None, True))
+        return EquivariantAverage(base, left, right, True, obstacle or "the base commutes with the group")
+
+    def num_outputs_per_input(self, x1: Tensor, x2: Tensor) -> int:
+        width = x1.shape[-1] if self.active_dims is None else self.active_dims.numel()
+        return represented(self.group.on(width), self.representation)[1].shape[-1]

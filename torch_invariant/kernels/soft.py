@@ -1,0 +1,48 @@
+"""A kernel for functions that are only nearly invariant."""
+
+from typing import Any
+
+import torch
+from gpytorch.constraints import Positive
+from gpytorch.kernels import Kernel
+from torch import Tensor
+
+from ..averaging.derived import Normalized, least_share, softened
+from ..averaging.expressions import Expression
+from ..groups.group import Group
+from .base import Hyperparameter
+from .invariant import GroupKernel, NotCommutingError
+
+
+class SoftInvariantKernel(GroupKernel):
+    """``k̄ + weight · k⊥``, for the cost of one average. ``weight`` is trainable: 0 is invariant, and 1 is the base.
+
+    The base must commute with the group. The other arguments are those of ``InvariantKernel``.
+
+    >>> from gpytorch.kernels import RBFKernel
+    >>> from torch_invariant.groups import Symmetric
+    >>> kernel, x = SoftInvariantKernel(RBFKernel(), Symmetric(3), weight=1.0), torch.rand(4, 3)
+    >>> kernel(x).to_dense().allclose(RBFKernel()(x).to_dense(), atol=1e-5)
+    True
+    """
+
+    weight = Hyperparameter()
+
+    def __init__(
+        self, base_kernel: Kernel, group: Group | None, normalize: bool = False, *, weight: float = 0.1, **kwargs: Any
+    ) -> None:
+        super().__init__(base_kernel, group, **kwargs)
+        self.normalize = normalize
+        self.register_parameter("raw_weight", torch.nn.Parameter(torch.zeros(self.batch_shape, dtype=torch.float64)))
+        self.register_constraint("raw_weight", Positive())
+        self.weight = weight
+
+    def expression(self, x: Tensor, **params: Any) -> Expression:
+        base, listing = self._describe_base(x, params)
+        if (obstacle := base.obstacle(listing)) and not (self.commutes and listing.may_commute):
+            raise NotCommutingError(
+                f"SoftInvariantKernel needs a base that commutes with the group, but {obstacle}. Use one lengthscale, "
+                "or tie_lengthscales(base_kernel, group)."
+            )
+        soft = softened(base, listing, self.weight.to(x)[..., None, None], self.commutes)
+        return Normalized(soft, soft, least_share(base, listing)) if self.normalize else soft

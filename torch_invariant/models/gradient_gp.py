@@ -1,0 +1,199 @@
+"""An invariant GP that observes values, slopes or both."""
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import gpytorch
+import torch
+from gpytorch.kernels import Kernel
+from linear_operator.utils.errors import NotPSDError
+from torch import Tensor
+
+from ..averaging.derivatives import Derivatives, Sites
+from ..groups.group import Group
+from ..kernels.base import Hyperparameter
+from ..kernels.describe import describe
+from ..linalg.cholesky import Cholesky, factor_in_place
+from ..linalg.memory import check_memory
+from ..progress import progress_bar
+from .starting import on_log_scale
+
+_BLOCK_NUMBERS = 1 << 21
+_MEAN_NUMBERS = 1 << 17
+_MAX_WORK = 2e13
+_JITTERS = (1e-13, 1e-11, 1e-9)  # as shares of each observation's own prior variance
+
+
+class GradientGP(gpytorch.Module):
+    """Its targets have a row for each site. It works on features: a map from inputs is the caller's business."""
+
+    value_noise, slope_noise = Hyperparameter(), Hyperparameter()
+    points: Tensor
+    directions: Tensor
+    targets: Tensor
+    weights: Tensor
+    _factor: Cholesky | None = None
+    _expansion: tuple[Any, ...] | None = None
+
+    def __init__(self, kernel: Kernel, group: Group, sites: Sites, targets: Tensor, noise: float = 1e-3) -> None:
+        """The scale of ``kernel``, a ``ScaleKernel``, starts from the targets, and each noise as this share of them."""
+        super().__init__()
+        self.kernel, self.group, self.with_values = kernel, group, sites.with_values
+        self.mean = targets[:, 0].mean().item() if sites.with_values else 0.0
+        self.register_buffer("centre", group.on(sites.points.shape[1]).mean_image(sites.points.mean(0)))
+        sizes = [
+            part.square().mean().nan_to_num(0)
+            for part in self._centred(targets).tensor_split([int(sites.with_values)], 1)
+        ]
+        kinds = {"value_noise": sites.with_values, "slope_noise": sites.each > sites.with_values}
+        for (name, observed), size in zip(kinds.items(), sizes, strict=True):
+            self.register_parameter(f"raw_{name}", torch.nn.Parameter(targets.new_zeros(()), observed))
+            self.register_constraint(f"raw_{name}", on_log_scale(targets.new_zeros(())))
+            setattr(self, name, noise * size.item() or (noise if observed else 1e-300))
+        with torch.no_grad():
+            derivatives = self._derivatives()
+            prior = derivatives.variances(derivatives.scaled(sites.rows(slice(16))))
+            part = prior if sites.each == 1 else prior[:, sites.with_values :]
+            kernel.outputscale = kernel.outputscale * (
+                (sizes[sites.each > sites.with_values] / part.mean()).nan_to_num(1, 1).item() or 1
+            )
+
+    def design(self, sites: Sites) -> Tensor:
+        """The observations of some extra functions, with standard normal weights, that a subclass adds to the prior."""
+        return sites.points.new_zeros(len(sites.points) * sites.each, 0)
+
+    def loss(self, sites: Sites, targets: Tensor) -> Tensor:
+        """The negative log marginal likelihood for each observation, priors included."""
+        blocks, noise = list(self._blocks(sites)), self._noise(sites)
+        with torch.no_grad():
+            solver, errors = self._factorise(iter(blocks), noise, _JITTERS[0]), self._centred(targets).reshape(-1, 1)
+            weights = solver.solve(errors)
+            value = ((errors * weights).sum() + solver.logdet() + len(errors) * math.log(2 * math.pi)) / 2
+            pull = solver.inverse().addmm_(weights, weights.T, alpha=-1)
+        # Only its gradient counts. A block below the diagonal also stands for its mirror image.
+        linear = (noise * pull.diagonal()).sum() / 2
+        for rows, columns, block in blocks:
+            linear = linear + (block * pull[rows, columns]).sum() / (2 if rows == columns else 1)
+        priors = sum(prior.log_prob(read(module)).sum() for _, module, prior, read, _ in self.named_priors())
+        return (value + (linear - linear.detach()) - priors) / len(errors)
+
+    def check_size(self, count: int, each: int) -> None:
+        check_memory(torch.Size([count * each] * 2), torch.float64, self.centre.device, matrices=1.2, remedy="")
+        if count**2 * self.group.order * each * len(self.centre) > _MAX_WORK:
+            raise ValueError(
+                f"{count:,} points under {self.group.order:,} elements would not finish. Use fewer, or a subgroup."
+            )
+
+    @torch.no_grad()
+    def condition(self, sites: Sites, targets: Tensor) -> None:
+        self.check_size(len(targets), sites.each)
+        for name, value in (("points", sites.points), ("directions", sites.directions), ("targets", targets)):
+            self.register_buffer(name, value.clone())
+        self._factor = self._expansion = None
+        self.register_buffer("weights", self._solver().solve(self._centred(targets).reshape(-1, 1)).view_as(targets))
+
+    @torch.no_grad()
+    def predict(self, points: Tensor) -> tuple[Tensor, Tensor]:
+        """The posterior mean and its gradient, from a few matrix products."""
+        self._expansion = self._expansion or self._expand()
+        derivatives, stretch, both, offsets, heights = self._expansion
+        if len(points) > (step := max(8, _MEAN_NUMBERS // len(heights))):
+            values, gradients = zip(*map(self.predict, points.split(step)), strict=True)
+            return torch.cat(values), torch.cat(gradients)
+        x = (points - self.centre) * stretch
+        s, reach = torch.addmm(offsets, x, both.T).chunk(2, dim=1)
+        value, slope, curvature = derivatives.terms((s + (x * x).sum(1, keepdim=True)).clamp_min_(0))
+        pull = torch.addcmul(slope * heights, curvature, reach)
+        gradient = torch.cat([pull, slope], dim=1) @ both + 2 * pull.sum(1, keepdim=True) * x
+        return value @ heights + torch.linalg.vecdot(slope, reach) + self.mean, gradient * stretch
+
+    @torch.no_grad()
+    def variances(self, sites: Sites) -> Tensor:
+        """Of new observations, noise included."""
+        derivatives, solver, results = self._derivatives(), self._solver(), []
+        train_design, given = self.design(self._sites), sites
+        train, sites, step = derivatives.scaled(self._sites), derivatives.scaled(sites), self._step(sites)
+        for start in progress_bar("Predicting", "runs", range(0, len(sites.points), 4 * step)):
+            run = sites.rows(slice(start, start + 4 * step))
+            parts = (train.rows(slice(first, first + step)) for first in range(0, len(train.points), step))
+            cross = torch.cat([derivatives.covariance(run, derivatives.orbits(part)) for part in parts], dim=2)
+            design = self.design(given.rows(slice(start, start + 4 * step)))
+            explained = solver.whiten(cross.flatten(2).flatten(0, 1).T + train_design @ design.T).square().sum(0)
+            left = (design.square().sum(1) - explained).view(-1, sites.each)
+            results.append((derivatives.variances(run) + left).clamp_min(0))
+        return torch.cat(results) + self._noise(sites).view(-1, sites.each)
+
+    @torch.no_grad()
+    def held_out(self, count: int) -> tuple[Tensor, Tensor]:
+        """The errors at the last sites, as predicted from all the others, and their standard deviations."""
+        factor, size = self._solver().factor, count * self.targets.shape[1]
+        white, corner = self._solver().whiten(self._centred(self.targets).reshape(-1, 1)), factor[-size:, -size:]
+        return (corner @ white[-size:]).view(count, -1), corner.norm(dim=1).view(count, -1)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in super().__getstate__().items() if name not in ("_factor", "_expansion")}
+
+    @property
+    def _sites(self) -> Sites:
+        return Sites(self.points, self.directions, self.with_values)
+
+    def _derivatives(self) -> Derivatives:
+        return Derivatives.of(describe(self.kernel, self.centre[None]), self.group.on(len(self.centre)), self.centre)
+
+    def _centred(self, targets: Tensor) -> Tensor:
+        return torch.cat([targets[:, :1] - self.mean, targets[:, 1:]], dim=1)
+
+    def _noise(self, sites: Sites) -> Tensor:
+        values, slopes = (
+            self.value_noise.expand(int(sites.with_values)),
+            self.slope_noise.expand(sites.directions.shape[1]),
+        )
+        return torch.cat([values, slopes]).repeat(len(sites.points))
+
+    def _step(self, sites: Sites) -> int:
+        """How many sites make the side of a block."""
+        each = sites.each * max(len(self.centre), self.group.order, sites.each)
+        return max(1, min(math.isqrt(_BLOCK_NUMBERS // 4 // each), 4 * _BLOCK_NUMBERS // (each * self.group.order)))
+
+    def _blocks(self, sites: Sites) -> Iterator[tuple[slice, slice, Tensor]]:
+        """The lower triangle of the covariance."""
+        derivatives, step, each = self._derivatives(), self._step(sites), sites.each
+        design, sites = self.design(sites), derivatives.scaled(sites)
+        runs = [
+            (slice(a * each, (a + step) * each), sites.rows(slice(a, a + step)))
+            for a in range(0, len(sites.points), step)
+        ]
+        for number, (columns, right) in enumerate(progress_bar("Assembling", "strips", runs)):
+            orbits = derivatives.orbits(right)
+            for rows, left in runs[number:]:
+                block = derivatives.covariance(left, orbits).flatten(2).flatten(0, 1)
+                yield rows, columns, block.addmm(design[rows], design[columns].T)
+
+    def _factorise(self, blocks: Iterator[tuple[slice, slice, Tensor]], noise: Tensor, jitter: float) -> Cholesky:
+        matrix = noise.new_empty(len(noise), len(noise))
+        for rows, columns, block in blocks:
+            matrix[rows, columns] = block
+        matrix.diagonal().mul_(1 + jitter).add_(noise)
+        return factor_in_place(matrix)
+
+    def _solver(self) -> Cholesky:
+        for jitter in _JITTERS:
+            try:
+                self._factor = self._factor or self._factorise(
+                    self._blocks(self._sites), self._noise(self._sites), jitter
+                )
+                return self._factor
+            except NotPSDError:
+                continue
+        raise NotPSDError("The covariance is singular, even with jitter. Raise the noise, or shorten the lengthscales.")
+
+    def _expand(self) -> tuple[Any, ...]:
+        """The mean is a sum over all images of the sites, each with a height and a vector."""
+        derivatives = self._derivatives()
+        sites, weights = derivatives.scaled(self._sites), self.weights * derivatives.share
+        vectors = weights[:, None, self.with_values :] @ sites.directions
+        centres, vectors = (derivatives.images(rows).flatten(0, 2) for rows in (sites.points[:, None], vectors))
+        heights = (weights[:, 0] if self.with_values else 0 * weights[:, 0]).repeat_interleave(self.group.order)
+        offsets = torch.cat([centres.square().sum(1), 2 * (centres * vectors).sum(1)])
+        return derivatives, derivatives.stretch, -2 * torch.cat([centres, vectors]), offsets, heights

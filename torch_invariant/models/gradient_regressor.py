@@ -1,0 +1,120 @@
+"""A scikit-learn style estimator for values and gradients."""
+
+from collections.abc import Callable
+from copy import copy, deepcopy
+from typing import Any, Self
+
+import numpy as np
+import torch
+from gpytorch.kernels import Kernel
+from sklearn.base import BaseEstimator, RegressorMixin
+from sklearn.utils.validation import check_array, check_is_fitted, validate_data
+from torch import Tensor
+
+from ..averaging.derivatives import Sites
+from ..groups.group import Group, as_group
+from .estimators import read_device, untorched, warn_unless_converged
+from .fitting import minimise
+from .gp import as_tensor, check_finite
+from .gradient_gp import GradientGP
+from .reading import read_targets
+from .starting import column_spreads, default_kernel, start_lengthscales, with_scale
+
+_FIT_SIZE = 2_000  # observations
+_RUN = 1_024
+
+
+class GradientRegressor(RegressorMixin, BaseEstimator):
+    """An invariant GP that learns from values, gradients or both, and predicts both.
+
+    Args:
+        group: a group that can be listed, or None. It acts on the features, if there are any.
+        kernel: an RBF, rational quadratic, Matérn-5/2 or Matérn-3/2 kernel that commutes with the group, of which a
+            copy is fitted. Matérn-5/2 with tied lengthscales by default.
+        features: a differentiable function of tensors, from rows of shape (n, d) to rows of shape (n, features).
+        device: where torch computes.
+
+    >>> from torch_invariant.groups import SignFlips
+    >>> X = np.linspace(0, 2, 6)[:, None]
+    >>> model = GradientRegressor(SignFlips(1)).fit(X, np.cos(X[:, 0]), gradients=-np.sin(X))
+    >>> model.predict([[-1.0]]).round(2), model.predict_gradients([[-1.0]]).round(2)
+    (array([0.54]), array([[0.84]]))
+    """
+
+    def __init__(
+        self,
+        group: Group | None = None,
+        kernel: Kernel | None = None,
+        features: Callable[[Tensor], Tensor] | None = None,
+        *,
+        device: Any = "cpu",
+    ) -> None:
+        self.group = group
+        self.kernel = kernel
+        self.features = features
+        self.device = device
+
+    def fit(self, X: Any, y: Any = None, gradients: Any = None) -> Self:
+        """``X`` and ``gradients`` have shape (n, d), and ``y`` (n,). Gradients alone leave a constant unknown."""
+        if y is None and gradients is None:
+            raise ValueError("Give the values y, their gradients, or both.")
+        fitted, group = copy(self), as_group(self.group)
+        X = validate_data(fitted, untorched(X), dtype=np.float64)
+        named = hasattr(fitted, "feature_names_in_") and self.features is None
+        fitted.group_ = group.resolve(fitted.feature_names_in_) if named else group
+        with torch.inference_mode(False):
+            x = as_tensor(X).to(read_device(self.device))
+            columns = [] if y is None else [read_targets(y, x)[:, None]]
+            if gradients is not None:
+                columns.append(as_tensor(check_array(untorched(gradients), input_name="gradients")).to(x))
+                if columns[-1].shape != x.shape:
+                    raise ValueError(
+                        f"gradients must have the shape of X, {X.shape}; found {tuple(columns[-1].shape)}."
+                    )
+            fitted._fit(self._sites(x, y is not None, gradients is not None), torch.cat(columns, dim=1))
+        self.__dict__ = fitted.__dict__
+        return self
+
+    def predict(self, X: Any, return_std: bool = False) -> Any:
+        """The mean value at each row and, if asked, its standard deviation, with the noise if values were observed."""
+        results = tuple(part[:, 0] for part in self._predict(X, False, return_std))
+        return results if return_std else results[0]
+
+    def predict_gradients(self, X: Any, return_std: bool = False) -> Any:
+        """The same for the gradient, with shape (n, d)."""
+        results = self._predict(X, True, return_std)
+        return results if return_std else results[0]
+
+    def _fit(self, sites: Sites, targets: Tensor) -> None:
+        points = sites.points
+        kernel = default_kernel(points.shape[1], self.group_) if self.kernel is None else deepcopy(self.kernel)
+        start_lengthscales(kernel.to(points), column_spreads(points, self.group_))
+        model = GradientGP(with_scale(kernel, 1.0).to(points), self.group_, sites, targets)
+        model.check_size(len(points), sites.each)
+        rows = torch.as_tensor(np.random.default_rng(0).permutation(len(points))[: max(2, _FIT_SIZE // sites.each)])
+        self.fit_result_ = warn_unless_converged(minimise(model, lambda: model.loss(sites.rows(rows), targets[rows])))
+        model.condition(sites, targets)
+        self.model_ = model
+
+    def _predict(self, X: Any, slopes: bool, with_std: bool) -> tuple[np.ndarray, ...]:
+        check_is_fitted(self)
+        x, runs = as_tensor(validate_data(self, untorched(X), dtype=np.float64, reset=False)), []
+        for rows in x.split(_RUN):
+            sites = self._sites(rows.to(self.model_.centre), not slopes, slopes)
+            values, gradients = self.model_.predict(sites.points)
+            mean = (sites.directions @ gradients[..., None])[..., 0] if slopes else values[:, None]
+            runs.append([mean, self.model_.variances(sites).sqrt()] if with_std else [mean])
+        return tuple(torch.cat(parts).numpy(force=True) for parts in zip(*runs, strict=True))
+
+    def _sites(self, x: Tensor, with_values: bool, with_slopes: bool) -> Sites:
+        features = self.features or (lambda rows: rows)
+        points = features(x).detach()
+        if points.dim() != 2 or len(points) != len(x):
+            raise ValueError(f"features must give one row for each of the {len(x)}; found shape {tuple(points.shape)}.")
+        steps = torch.eye(x.shape[1], dtype=x.dtype, device=x.device)[: x.shape[1] * with_slopes, None].expand(
+            -1, *x.shape
+        )
+        slopes = [torch.autograd.functional.jvp(features, x, step)[1] if self.features else step for step in steps]
+        directions = torch.stack(slopes, dim=1) if slopes else points[:, None][:, :0]
+        check_finite("The feature map or its derivative", torch.cat([points[:, None], directions], dim=1))
+        return Sites(points.to(x), directions.to(x), with_values)

@@ -1,0 +1,40 @@
+"""Inverse distances, which no rigid motion changes, and which a reordering of the atoms only reorders."""
+
+from functools import cache
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..groups.generated import from_permutations
+from ..groups.group import Group
+from ..models.gp import as_tensor
+
+
+def inverse_distances(coords: Any) -> Tensor:
+    """From (..., atoms, 3) to (..., pairs), in the order (0, 1), (0, 2), …, (1, 2), …"""
+    return 1 / separations(as_tensor(coords)).norm(dim=-1)
+
+
+def on_pairs(group: Group, atoms: int) -> Group:
+    """The group by which one that reorders ``atoms`` columns reorders their inverse distances."""
+    listing, numbers, (first, second) = group.on(atoms), np.zeros((atoms, atoms), int), np.triu_indices(atoms, 1)
+    if not listing.is_listable or listing.generators.shape[1:] != (atoms,):
+        raise ValueError(f"{group!r} must only reorder the {atoms} atoms, as those of atom_permutations do.")
+    numbers[first, second] = numbers[second, first] = np.arange(len(first))
+    return from_permutations(
+        [numbers[order[first], order[second]] for order in (*listing.identity, *listing.generators)]
+    )
+
+
+def separations(coords: Tensor) -> Tensor:
+    return incidence(coords.shape[-2]).to(coords) @ coords
+
+
+@cache
+def incidence(atoms: int) -> Tensor:
+    """Shape (pairs, atoms): 1 for the first of a pair, and -1 for the second."""
+    with torch.inference_mode(False):
+        eye, (first, second) = torch.eye(atoms, dtype=torch.float64, device="cpu"), np.triu_indices(atoms, 1)
+        return eye[first] - eye[second]
