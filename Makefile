@@ -2,13 +2,17 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/ready
 
-.PHONY: demo test lint bench
+.PHONY: demo test lint docs bench
 
 demo: $(READY)
 	$(BIN)/python examples/demo.py
 
 test: $(READY)
-	$(BIN)/python -m pytest
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses=auto --maxprocesses=4
+
+docs: $(READY)
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable ".[docs]"
+	$(BIN)/sphinx-build --fail-on-warning docs docs/_build
 
 lint: $(READY)
 	$(BIN)/ruff check .
@@ -16,11 +20,7 @@ lint: $(READY)
 	$(BIN)/mypy
 
 bench: $(READY)
-	$(BIN)/python benchmarks/training_step.py
-	$(BIN)/python benchmarks/closed_forms.py
-	$(BIN)/python benchmarks/memory.py
-	$(BIN)/python benchmarks/grid_fit.py
-	$(BIN)/python benchmarks/effective_dimension.py
+	$(BIN)/python benchmarks/run.py
 
 $(READY): pyproject.toml setup.cfg constraints.txt
 	$(PYTHON) -m venv .venv

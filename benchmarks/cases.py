@@ -73,7 +73,7 @@ def peer_kernel(base, group, commutes=True):
 
 def training_step(x, y, kernel):
     """A function that takes one likelihood-and-gradient step, and returns the loss and the gradient."""
-    model = Model(x, y, kernel).double()
+    model = Model(x, y, kernel).to(x.dtype)
     likelihood = gpytorch.mlls.ExactMarginalLogLikelihood(model.likelihood, model)
 
     def step():

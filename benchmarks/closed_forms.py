@@ -35,16 +35,18 @@ def peer_gram(base, group, x, sides):
 for name, base in (("RBF", RBFKernel().double()), ("Matérn-5/2", MaternKernel().double())):
     ours = gram(ti.InvariantKernel(base, Symmetric(8)), sample_cube(500, 8)) / 500**2
     peer = peer_gram(base, Symmetric(8), sample_cube(64, 8), (4, 8, 16)) / 64**2
-    print(f"S8, {name}, for each entry: ours {ours * 1e6:.3f} µs, peer {peer * 1e6:.0f} µs, ratio {peer / ours:,.0f}×")
+    print(
+        f"- S8, {name}, for each entry: ours {ours * 1e6:.3f} µs, peer {peer * 1e6:.0f} µs, ratio {peer / ours:,.0f}×"
+    )
 
 base = RBFKernel().double()
 ours = gram(ti.InvariantKernel(base, Symmetric(12)), sample_cube(300, 12))
 peer = peer_gram(base, Symmetric(6), sample_cube(400, 6), (16, 32, 64))
-print(f"ours on S12 and 300 points {ours:.3f} s, peer on S6 and 400 points {peer:.3f} s")
+print(f"- Ours on S12 and 300 points {ours:.3f} s, peer on S6 and 400 points {peer:.3f} s")
 
 for name, base in (("RBF", RBFKernel()), ("Matérn-5/2", MaternKernel()), ("NTK", ti.ntk.NTKKernel(3))):
     kernel, x = ti.InvariantKernel(base.double(), Translations((28, 28))), sample_cube(500, 784) / 10
     ours = gram(kernel, x)
     with mock.patch.object(methods, "_METHODS", ()):
         summed = gram(kernel, x)
-    print(f"784 translations of 500 images, {name}: FFT {ours:.2f} s, our sum {summed:.2f} s, {summed / ours:.1f}×")
+    print(f"- 784 translations of 500 images, {name}: FFT {ours:.2f} s, our sum {summed:.2f} s, {summed / ours:.1f}×")

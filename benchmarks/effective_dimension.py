@@ -44,5 +44,5 @@ best = min((48, 64, 96, 128, 192, 256), key=lambda side: timed(by_peer, X[:2304]
 expected, peer = timed(by_peer, X, best)
 torch.testing.assert_close([result.invariant, result.residual], expected.tolist())
 print(
-    f"ours {ours:.2f} s, whole process {peak:.0f} MB; peer {peer:.2f} s in chunks of {best}; ratio {peer / ours:.1f}×"
+    f"Ours {ours:.2f} s, whole process {peak:.0f} MB; peer {peer:.2f} s in chunks of {best}; ratio {peer / ours:.1f}×"
 )

@@ -85,5 +85,5 @@ with gpytorch.settings.max_cholesky_size(10**9):
         times[fit].append(time.perf_counter() - start)
         errors[fit] = np.sqrt(np.mean((predict(X[-2000:]) - y[-2000:]) ** 2))
 for fit, seconds in times.items():
-    print(f"{fit.__name__}: {median(seconds):.2f} s (first run {seconds[0]:.2f} s), test RMSE {errors[fit]:.5f}")
-print(f"ratio: {median(times[fit_by_hand]) / median(times[fit_ours]):.1f}×")
+    print(f"- {fit.__name__}: {median(seconds):.2f} s (first run {seconds[0]:.2f} s), test RMSE {errors[fit]:.5f}")
+print(f"- ratio: {median(times[fit_by_hand]) / median(times[fit_ours]):.1f}×")

@@ -1,4 +1,9 @@
-"""Maximise a function of four interchangeable inputs, with and without knowing that they are."""
+"""
+Bayesian optimisation
+=====================
+
+Maximise a function of four interchangeable inputs, with and without knowing that they are.
+"""
 
 import matplotlib.pyplot as plt
 import numpy as np

@@ -1,4 +1,9 @@
-"""Choose a lengthscale and a ridge by cross-validation on a grid, and by marginal likelihood."""
+"""
+Choosing hyperparameters
+========================
+
+Choose a lengthscale and a ridge by cross-validation on a grid, and by marginal likelihood.
+"""
 
 import numpy as np
 from gpytorch.kernels import RBFKernel

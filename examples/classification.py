@@ -1,4 +1,9 @@
-"""Classify 20,000 points with a variational GP in minibatches. Only the kernel's line knows of the symmetry."""
+"""
+Classification
+==============
+
+Classify 20,000 points with a variational GP in minibatches. Only the kernel's line knows of the symmetry.
+"""
 
 import gpytorch
 import torch

@@ -1,4 +1,8 @@
-"""Learn the energy of five charges on a line from 60 simulations, with and without their symmetry.
+"""
+Five charges
+============
+
+Learn the energy of five charges on a line from 60 simulations, with and without their symmetry.
 
 The charges are alike, so their order does not matter, and the trap that holds them is its own mirror image.
 """

@@ -1,4 +1,9 @@
-"""Every diagnostic plot, on small problems with a mirror symmetry and a swap."""
+"""
+Diagnostics
+===========
+
+Every diagnostic plot, on small problems with a mirror symmetry and a swap.
+"""
 
 import matplotlib.pyplot as plt
 import numpy as np

@@ -1,4 +1,9 @@
-"""Classify scikit-learn's 8×8 digits, each turned and shifted at random, with the plain and the invariant NTK."""
+"""
+Turned digits
+=============
+
+Classify scikit-learn's 8×8 digits, each turned and shifted at random, with the plain and the invariant NTK.
+"""
 
 import matplotlib.pyplot as plt
 import numpy as np

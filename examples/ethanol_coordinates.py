@@ -1,4 +1,8 @@
-"""Learn ethanol's energy from its raw coordinates, with every rotation, mirror image and atom permutation.
+"""
+Ethanol from its coordinates
+============================
+
+Learn ethanol's energy from its raw coordinates, with every rotation, mirror image and atom permutation.
 
 The lengthscale is chosen by cross-validation. On raw coordinates, marginal likelihood takes everything for noise.
 """

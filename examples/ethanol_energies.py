@@ -1,4 +1,9 @@
-"""Predict the energy of ethanol from its 36 inverse distances. Twelve reorderings of its hydrogens change nothing."""
+"""
+Ethanol from its distances
+==========================
+
+Predict the energy of ethanol from its 36 inverse distances. Twelve reorderings of its hydrogens change nothing.
+"""
 
 from real_data import ETHANOL_ATOM_SWAPS, ethanol, on_pairs
 

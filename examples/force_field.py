@@ -1,4 +1,9 @@
-"""Learn ethanol's forces from 100 frames, then relax it and run its dynamics in ASE."""
+"""
+A force field
+=============
+
+Learn ethanol's forces from 100 frames, then relax it and run its dynamics in ASE.
+"""
 
 import numpy as np
 from ase import Atoms, units

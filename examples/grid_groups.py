@@ -1,4 +1,9 @@
-"""Let the grid-stability data say which symmetry they have."""
+"""
+Which symmetry holds
+====================
+
+Let the grid-stability data say which symmetry they have.
+"""
 
 from real_data import grid_stability
 

@@ -1,4 +1,9 @@
-"""Predict the stability of a power grid whose three consumers are interchangeable."""
+"""
+A power grid
+============
+
+Predict the stability of a power grid whose three consumers are interchangeable.
+"""
 
 import numpy as np
 from real_data import grid_stability

@@ -1,4 +1,9 @@
-"""Ask what the grid's symmetry is worth from the training rows alone, and check the answer on the test rows."""
+"""
+What the grid's symmetry is worth
+=================================
+
+Ask what the grid's symmetry is worth from the training rows alone, and check the answer on the test rows.
+"""
 
 import numpy as np
 from real_data import grid_stability

@@ -1,4 +1,8 @@
-"""Theorem 1 of Elesedy, "Provably Strict Generalisation Benefit for Invariance in Kernel Methods" (2021).
+"""
+The source paper
+================
+
+Theorem 1 of Elesedy, "Provably Strict Generalisation Benefit for Invariance in Kernel Methods" (2021).
 
 Its noise term is a lower bound on the gap. The middle panel shows that the bound as printed is not.
 """

@@ -1,4 +1,8 @@
-"""A Nyström fit in which each rank holds only its own rows.
+"""
+Several machines
+================
+
+A Nyström fit in which each rank holds only its own rows.
 
 Run it as: torchrun --nproc-per-node 2 examples/several_machines.py [rows centres]
 """
@@ -27,6 +31,7 @@ own = np.array_split(range(FILES), distributed.get_world_size())[distributed.get
 X, y = (np.concatenate(parts) for parts in zip(*map(read, own), strict=True))
 solver = ti.solvers.Nystrom(CENTERS, distributed=True)
 model = ti.KernelRidge(ti.groups.Symmetric(4), MaternKernel(2.5), alpha=0.01, solver=solver)
+model.fit(X[:50], y[:50])  # loads the compiled loops, which would blur the time
 start = time.perf_counter()
 model.fit(X, y)
 error = np.std(model.predict(X[:1000]) - np.sin(4 * X[:1000]).sum(axis=1))  # each rank predicts its own rows

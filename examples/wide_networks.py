@@ -1,4 +1,9 @@
-"""Train real networks on a symmetric target, and watch them approach what their tangent kernel predicts."""
+"""
+Wide networks
+=============
+
+Train real networks on a symmetric target, and watch them approach what their tangent kernel predicts.
+"""
 
 import copy
 

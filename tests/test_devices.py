@@ -86,3 +86,12 @@ def test_diagnostics(check):
         )
 
     check(compute, 1e-6)
+
+
+def test_gradient_data_and_equivariance(check):
+    def compute(device):
+        model = ti.GradientRegressor(S3, gk.MaternKernel(), device=device).fit(X[:8], Y[:8], np.cos(50 * X[:8]))
+        kernel = ti.EquivariantKernel(gk.RBFKernel(), S3, "vector").double().to(device)
+        return model.predict(X), *model.predict_gradients(X, True), kernel(torch.tensor(X).to(device)).to_dense()
+
+    check(compute, 1e-3)

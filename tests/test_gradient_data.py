@@ -42,7 +42,6 @@ def target(x):
 
 def test_the_likelihood_and_the_posterior_are_those_of_the_whole_matrix(monkeypatch):
     monkeypatch.setattr(gradient_gp, "_BLOCK_NUMBERS", 300)
-    monkeypatch.setattr(gradient_gp, "_MEAN_NUMBERS", 1)
     sites, new, targets = Sites(points(7, 3), points(7, 2, 3), True), points(9, 3), points(7, 3)
     model = gradient_gp.GradientGP(perturbed(gk.ScaleKernel(gk.RQKernel())), S3, sites, targets)
     derivatives, at_new = model._derivatives(), Sites(new, torch.eye(3).double().expand(9, 3, 3), True)

@@ -52,6 +52,14 @@ def kernel_on_every_group():
     return ti.ExactKernel(kernels.AdditiveKernel(ti.ResidualKernel(tied, groups.Cyclic(3)), *parts)).double()
 
 
+def water():
+    coords = torch.tensor(
+        [[0, 0, 0], [0.96, 0, 0], [-0.24, 0.93, 0]] + 0.1 * X[:, None, 1:] * X[:, :3, None], requires_grad=True
+    )
+    energies = torch.sin(30 * ti.molecules.inverse_distances(coords)).sum(-1)
+    return coords, energies, -torch.autograd.grad(energies.sum(), coords)[0]
+
+
 MODELS = {
     "gp_regressor": lambda: ti.GPRegressor(groups.Symmetric(["a", "b", "<é>"])).fit(FRAME, Y),
     "gp_regressor_two_targets": lambda: ti.GPRegressor(groups.Cyclic(4)).fit(X, np.column_stack([Y, Y**2])),
@@ -66,6 +74,13 @@ MODELS = {
         X, np.column_stack([Y, -Y])
     ),
     "iterative_gp": lambda: ti.GPRegressor(groups.Cyclic(4), solver=ti.solvers.ConjugateGradients(1e-10)).fit(X, Y),
+    "soft_gp": lambda: ti.GPRegressor(groups.Cyclic(4), kernels.MaternKernel(), soft=True).fit(X, Y),
+    "gradient_regressor": lambda: ti.GradientRegressor(groups.Cyclic(4)).fit(X, Y, 4 * np.cos(4 * X)),
+    "equivariant": lambda: ti.EquivariantKernel(kernels.RBFKernel(), groups.Cyclic(4), [[[0, -1], [1, 0]]]).double(),
+    "botorch": lambda: ti.bayesopt.InvariantSingleTaskGP(
+        torch.tensor(X), torch.tensor(Y)[:, None], groups.Cyclic(4)
+    ).eval(),
+    "force_field": lambda: ti.molecules.ForceField([8, 1, 1]).fit(*water()),
     "classifier": lambda: ti.KernelRidgeClassifier(groups.Cyclic(4), ti.ntk.NTKKernel(2, "gelu")).fit(X, Y > 1),
     "network_kernels": lambda: (
         ti.ntk.NNGPKernel(1, "leaky_relu", bias_variance=0)
@@ -76,7 +91,9 @@ MODELS = {
 
 def outputs(model):
     x = FRAME + 0.1 if hasattr(model, "feature_names_in_") else X + 0.1
-    if isinstance(model, ti.GPRegressor):
+    if isinstance(model, ti.molecules.ForceField):
+        return np.concatenate([part.ravel() for part in model.predict(1.01 * water()[0], return_std=True)])
+    if isinstance(model, ti.GPRegressor | ti.GradientRegressor):
         return np.array(model.predict(x, return_std=True))
     if hasattr(model, "decision_function"):
         return model.decision_function(x)

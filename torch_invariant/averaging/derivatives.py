@@ -5,21 +5,14 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from ..groups.listing import Listing
-from . import profiles
 from .distances import squared_distances
 from .expressions import Expression
 from .leaves import Profiled
-from .operations import inverse, root
-
-# The second derivative in s, from s, theta and the first derivative.
-_CURVATURES = {
-    profiles.rbf: lambda s, theta, slope: -0.5 * slope,
-    profiles.matern32: lambda s, theta, slope: -1.5 * slope * inverse(root(3 * s)),
-    profiles.matern52: lambda s, theta, slope: -2.5 * slope / (1 + root(5 * s)),
-    profiles.rational_quadratic: lambda s, theta, slope: -slope * (theta + 1) / (2 * theta + s),
-}
+from .operations import root
+from .profiles import CURVATURES
 
 
 class Sites(NamedTuple):
@@ -47,7 +40,7 @@ class Derivatives:
 
     @classmethod
     def of(cls, kernel: Expression, listing: Listing, centre: Tensor) -> "Derivatives":
-        if not isinstance(kernel, Profiled) or kernel.profile.function not in _CURVATURES or kernel.batch_shape:
+        if not isinstance(kernel, Profiled) or kernel.profile.function not in CURVATURES or kernel.batch_shape:
             raise ValueError(
                 "Gradient data need one RBF, rational quadratic, Matérn-5/2 or Matérn-3/2 kernel, scaled or not. "
                 "Matérn-1/2 and ReLU kernels are too rough: their functions have no gradient."
@@ -78,7 +71,7 @@ class Derivatives:
         """The profile and its first two derivatives. Times ``share``, they are terms of the average."""
         function, theta = self.leaf.profile.function, self.leaf.theta[0, 0]
         value, slope, _ = function(s, theta, 0)
-        return value, slope, _CURVATURES[function](s, theta, slope)
+        return value, slope, CURVATURES[function](s, theta, slope)
 
     @property
     def share(self) -> Tensor:
@@ -92,15 +85,17 @@ class Derivatives:
         # The difference x - gy, along the directions on either side.
         along_u = (u * x[:, None]).sum(-1)[:, None, None] - torch.einsum("nrd,mgd->nmgr", u, y)
         along_v = torch.einsum("nd,mgsd->nmgs", x, v) - (v * y[:, :, None]).sum(-1)
+        # A value takes its place as a slope along 0, with terms of its own, so that no large block is copied.
         rows, columns = along_u * (-4 * curvature[..., None]), along_v
-        block = torch.einsum("nmgr,nmgs->nrms", rows, columns)
-        block = block + torch.einsum("nrd,nmsd->nrms", u, torch.einsum("nmg,mgsd->nmsd", -2 * slope, v))
         if left.with_values:
-            block = torch.cat([(along_v * (-2 * slope[..., None])).sum(2)[:, None], block], dim=1)
+            rows, u = torch.cat([-2 * slope[..., None], rows], dim=3), pad(u, (0, 0, 1, 0))
+        block = torch.einsum(
+            "nrd,nmsd->nrms", u, torch.einsum("nmg,mgsd->nmsd", -2 * slope, pad(v, (0, 0, int(right.with_values), 0)))
+        )
+        block += torch.einsum("nmgr,nmgs->nrms", rows, pad(columns, (int(right.with_values), 0)))
         if right.with_values:
             column = (along_u * (2 * slope[..., None])).sum(2).mT
-            column = torch.cat([value.sum(2)[:, None], column], dim=1) if left.with_values else column
-            block = torch.cat([column[..., None], block], dim=3)
+            block[..., 0] = torch.cat([value.sum(2)[:, None], column], dim=1) if left.with_values else column
         return block
 
     def variances(self, sites: Sites) -> Tensor:

@@ -72,3 +72,28 @@ def mixture(s: Values, theta: Values, setting: Any) -> Evaluation:
 def polynomial(s: Values, theta: Values, degree: int) -> Evaluation:
     lower = power(s + theta, degree - 1)
     return lower * (s + theta), degree * lower, degree * lower
+
+
+def _rbf_curvature(s: Values, theta: Values, slope: Values) -> Values:
+    return -0.5 * slope
+
+
+def _matern32_curvature(s: Values, theta: Values, slope: Values) -> Values:
+    return -1.5 * slope * inverse(root(3.0 * s))
+
+
+def _matern52_curvature(s: Values, theta: Values, slope: Values) -> Values:
+    return -2.5 * slope / (1.0 + root(5.0 * s))
+
+
+def _rational_quadratic_curvature(s: Values, theta: Values, slope: Values) -> Values:
+    return slope * (-1.0 - theta) / (2.0 * theta + s)
+
+
+CURVATURES = {
+    rbf: _rbf_curvature,
+    matern32: _matern32_curvature,
+    matern52: _matern52_curvature,
+    rational_quadratic: _rational_quadratic_curvature,
+}
+"""The second derivative in ``s``, given the first, for the profiles that are smooth enough for gradient data."""

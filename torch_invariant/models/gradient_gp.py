@@ -11,6 +11,7 @@ from linear_operator.utils.errors import NotPSDError
 from torch import Tensor
 
 from ..averaging.derivatives import Derivatives, Sites
+from ..averaging.expansion import Expansion
 from ..groups.group import Group
 from ..kernels.base import Hyperparameter
 from ..kernels.describe import describe
@@ -20,7 +21,6 @@ from ..progress import progress_bar
 from .starting import on_log_scale
 
 _BLOCK_NUMBERS = 1 << 21
-_MEAN_NUMBERS = 1 << 17
 _MAX_WORK = 2e13
 _JITTERS = (1e-13, 1e-11, 1e-9)  # as shares of each observation's own prior variance
 
@@ -34,7 +34,7 @@ class GradientGP(gpytorch.Module):
     targets: Tensor
     weights: Tensor
     _factor: Cholesky | None = None
-    _expansion: tuple[Any, ...] | None = None
+    _expansion: Expansion | None = None
 
     def __init__(self, kernel: Kernel, group: Group, sites: Sites, targets: Tensor, noise: float = 1e-3) -> None:
         """The scale of ``kernel``, a ``ScaleKernel``, starts from the targets, and each noise as this share of them."""
@@ -95,18 +95,15 @@ class GradientGP(gpytorch.Module):
 
     @torch.no_grad()
     def predict(self, points: Tensor) -> tuple[Tensor, Tensor]:
-        """The posterior mean and its gradient, from a few matrix products."""
-        self._expansion = self._expansion or self._expand()
-        derivatives, stretch, both, offsets, heights = self._expansion
-        if len(points) > (step := max(8, _MEAN_NUMBERS // len(heights))):
-            values, gradients = zip(*map(self.predict, points.split(step)), strict=True)
-            return torch.cat(values), torch.cat(gradients)
-        x = (points - self.centre) * stretch
-        s, reach = torch.addmm(offsets, x, both.T).chunk(2, dim=1)
-        value, slope, curvature = derivatives.terms((s + (x * x).sum(1, keepdim=True)).clamp_min_(0))
-        pull = torch.addcmul(slope * heights, curvature, reach)
-        gradient = torch.cat([pull, slope], dim=1) @ both + 2 * pull.sum(1, keepdim=True) * x
-        return value @ heights + torch.linalg.vecdot(slope, reach) + self.mean, gradient * stretch
+        """The posterior mean and its gradient, without what ``design`` adds."""
+        both = self.expansion(points)
+        return both[:, -1] + self.mean, both[:, :-1]
+
+    @property
+    def expansion(self) -> Expansion:
+        if self._expansion is None:
+            self._expansion = self._expand()
+        return self._expansion
 
     @torch.no_grad()
     def variances(self, sites: Sites) -> Tensor:
@@ -188,12 +185,12 @@ class GradientGP(gpytorch.Module):
                 continue
         raise NotPSDError("The covariance is singular, even with jitter. Raise the noise, or shorten the lengthscales.")
 
-    def _expand(self) -> tuple[Any, ...]:
+    @torch.no_grad()
+    def _expand(self) -> Expansion:
         """The mean is a sum over all images of the sites, each with a height and a vector."""
         derivatives = self._derivatives()
         sites, weights = derivatives.scaled(self._sites), self.weights * derivatives.share
         vectors = weights[:, None, self.with_values :] @ sites.directions
         centres, vectors = (derivatives.images(rows).flatten(0, 2) for rows in (sites.points[:, None], vectors))
         heights = (weights[:, 0] if self.with_values else 0 * weights[:, 0]).repeat_interleave(self.group.order)
-        offsets = torch.cat([centres.square().sum(1), 2 * (centres * vectors).sum(1)])
-        return derivatives, derivatives.stretch, -2 * torch.cat([centres, vectors]), offsets, heights
+        return Expansion(derivatives, centres, -2 * vectors, heights)

@@ -29,12 +29,11 @@ def on_pairs(group: Group, atoms: int) -> Group:
 
 
 def separations(coords: Tensor) -> Tensor:
-    return incidence(coords.shape[-2]).to(coords) @ coords
+    return torch.tensor(incidence(coords.shape[-2])).to(coords) @ coords
 
 
 @cache
-def incidence(atoms: int) -> Tensor:
+def incidence(atoms: int) -> np.ndarray:
     """Shape (pairs, atoms): 1 for the first of a pair, and -1 for the second."""
-    with torch.inference_mode(False):
-        eye, (first, second) = torch.eye(atoms, dtype=torch.float64, device="cpu"), np.triu_indices(atoms, 1)
-        return eye[first] - eye[second]
+    first, second = np.triu_indices(atoms, 1)
+    return np.eye(atoms)[first] - np.eye(atoms)[second]

@@ -12,7 +12,7 @@ from torch import Tensor
 from ..groups.group import Group, as_group
 from ..models.fitting import minimise
 from .bonds import atom_permutations, bonds_apart, check_distances, find_bonds, read_charges, read_frames
-from .features import on_pairs, separations
+from .features import incidence, on_pairs
 from .model import MolecularGP
 
 # In observations, of which a frame has 3 · atoms - 5.
@@ -82,21 +82,23 @@ class ForceField(BaseEstimator):
         """The energies and the forces, of one frame or several. With ``return_std``, then their standard deviations."""
         if not hasattr(self, "model_"):
             check_is_fitted(self)
-        frames = torch.from_numpy(read_frames(coords, len(self.nuclear_charges)))
+        frames = read_frames(coords, len(self.nuclear_charges))
         runs = [self._predict(frames[start : start + _RUN], start, return_std) for start in range(0, len(frames), _RUN)]
         results = tuple(np.concatenate(parts) for parts in zip(*runs, strict=True))
         return tuple(result[0] for result in results) if np.ndim(coords) == 2 else results
 
-    def _predict(self, frames: Tensor, first: int, with_std: bool) -> list[np.ndarray]:
-        apart = separations(frames)
-        distances = apart.norm(dim=-1)
-        check_distances(distances.numpy(), self.limits_, frames.shape[1], first)
-        results = list(self.model_.energies_and_forces(apart, distances, frames.shape[1]))
+    def _predict(self, frames: np.ndarray, first: int, with_std: bool) -> list[np.ndarray]:
+        apart = incidence(frames.shape[1]) @ frames
+        distances = np.sqrt(np.einsum("npk,npk->np", apart, apart))
+        check_distances(distances, self.limits_, frames.shape[1], first)
+        results = self.model_.energies_and_forces(apart, distances, frames.shape[1])
         if with_std:
-            runs = (self.model_.variances(self.model_.cartesian_sites(run)) for run in frames.split(_RUN // 8))
-            spreads = torch.cat(list(runs)).sqrt()
-            results += self.calibration_[0] * spreads[:, 0], self.calibration_[1] * spreads[:, 1:].view_as(frames)
-        return [result.numpy() for result in results]
+            runs = torch.from_numpy(frames).split(_RUN // 8)
+            spreads = (
+                torch.cat([self.model_.variances(self.model_.cartesian_sites(run)) for run in runs]).sqrt().numpy()
+            )
+            results += self.calibration_[0] * spreads[:, 0], self.calibration_[1] * spreads[:, 1:].reshape(frames.shape)
+        return results
 
 
 def _fit_hyperparameters(model: MolecularGP, data: list[Tensor]) -> None:

@@ -4,6 +4,8 @@ Its features are inverse distances, each raised to a fitted power. Its kernel is
 plus a quartic in each one alone. Those quartics take the stiff bonds, which would otherwise set every lengthscale.
 """
 
+from typing import Any
+
 import numpy as np
 import torch
 from gpytorch.kernels import RQKernel
@@ -27,7 +29,8 @@ class MolecularGP(GradientGP):
     orbits: Tensor
     kinds: Tensor
     spreads: Tensor
-    _polynomials: Tensor | None = None
+    polynomials: np.ndarray
+    """For each degree and pair, the coefficient in the quartic over its feature, and that in its derivative."""
 
     def __init__(self, frames: Tensor, energies: Tensor, forces: Tensor, group: Group, bonds_apart: np.ndarray) -> None:
         """``group`` acts on the pairs."""
@@ -61,33 +64,34 @@ class MolecularGP(GradientGP):
         return super().loss(sites, targets) + sum((v - v.mean()).square().sum() for v in held) / (2 * targets.numel())
 
     def design(self, sites: Sites) -> Tensor:
-        degrees = torch.arange(1, _DEGREE + 1).to(sites.points)
-        u = (sites.points / self.spreads)[..., None]
-        slopes = sites.directions[..., None] * (degrees * u ** (degrees - 1) / self.spreads[:, None])[:, None]
-        terms = torch.cat([(u**degrees)[:, None], slopes], dim=1) if sites.with_values else slopes
-        sums = terms.new_zeros(*terms.shape[:2], len(self.kinds), _DEGREE).index_add(2, self.orbits, terms)
-        return (sums * self.log_sizes.exp()[self.kinds]).flatten(2).flatten(0, 1)
+        # Pairs come first, where summing them by orbit is fastest.
+        degrees = torch.arange(1, _DEGREE + 1).to(sites.points)[:, None, None]
+        u, sizes = (sites.points / self.spreads).T[:, None, :, None], self.log_sizes.exp()[self.kinds[self.orbits]]
+        # A value is a slope along u / degree.
+        along = (sites.directions / self.spreads).permute(2, 0, 1)[:, None].expand(-1, _DEGREE, -1, -1)
+        terms = torch.cat([u / degrees, along], dim=3) * (sizes[..., None, None] * degrees * u ** (degrees - 1))
+        sums = terms.new_zeros(len(self.kinds), terms[0].numel()).index_add_(0, self.orbits, terms.flatten(1))
+        return sums.view(len(self.kinds) * _DEGREE, -1).T
 
     def condition(self, sites: Sites, targets: Tensor) -> None:
         super().condition(sites, targets)
         with torch.no_grad():
-            coefficients = (self.weights.flatten() @ self.design(sites)).view(-1, _DEGREE) * self.log_sizes.exp()[
-                self.kinds
-            ]
+            pulled = Sites(sites.points, self.weights[:, None, 1:] @ sites.directions, True)
+            shares = torch.column_stack([self.weights[:, 0], torch.ones_like(self.weights[:, 0])]).flatten()
+            coefficients = (shares @ self.design(pulled)).view(-1, _DEGREE) * self.log_sizes.exp()[self.kinds]
             degrees = torch.arange(1, _DEGREE + 1)
             values = coefficients[self.orbits] / self.spreads[:, None] ** degrees
-            self._polynomials = torch.stack([values, values * degrees]).permute(2, 0, 1)[:, :, None].contiguous()
+            self.polynomials = torch.stack([values, values * degrees]).permute(2, 0, 1)[:, :, None].numpy().copy()
+            self.shape_of_features = self.typical.numpy(), self.powers[self.orbits].numpy()
 
-    @torch.no_grad()
-    def energies_and_forces(self, apart: Tensor, distances: Tensor, atoms: int) -> tuple[Tensor, Tensor]:
-        points, slopes = _features(distances, self.typical, self.powers[self.orbits])
-        energies, gradients = self.predict(points)
-        assert self._polynomials is not None
-        *lower, both = self._polynomials  # the quartics over z, and their derivatives
-        for coefficients in reversed(lower):
-            both = torch.addcmul(coefficients, both, points)
-        pulls = (gradients + both[1]) * slopes / -distances
-        return energies + torch.linalg.vecdot(both[0], points), incidence(atoms).T @ (pulls[..., None] * apart)
+    def energies_and_forces(self, apart: np.ndarray, distances: np.ndarray, atoms: int) -> list[np.ndarray]:
+        """In NumPy, whose overhead on one frame is a fifth of torch's."""
+        points, slopes = _features(distances, *self.shape_of_features)
+        smooth, both = self.expansion.on_arrays(points), self.polynomials[-1]
+        for coefficients in self.polynomials[-2::-1]:
+            both = coefficients + both * points
+        pulls = (smooth[:, :-1] + both[1]) * slopes / -distances
+        return [smooth[:, -1] + (both[0] * points).sum(1) + self.mean, incidence(atoms).T @ (pulls[..., None] * apart)]
 
     def cartesian_sites(self, frames: Tensor) -> Sites:
         distances, stretches = _stretches(frames)
@@ -95,9 +99,9 @@ class MolecularGP(GradientGP):
         return Sites(points, stretches * slopes[:, None], True)
 
 
-def _features(distances: Tensor, typical: Tensor, powers: Tensor) -> tuple[Tensor, Tensor]:
+def _features(distances: Any, typical: Any, powers: Any) -> tuple[Any, Any]:
     """With their derivatives. At power 1 they are ``1 / distance - 1 / typical``."""
-    excess = (powers * (typical / distances).log()).expm1()
+    excess = (typical / distances) ** powers - 1
     return excess / (powers * typical), (excess + 1) / (-typical * distances)
 
 
@@ -105,9 +109,9 @@ def _stretches(frames: Tensor) -> tuple[Tensor, Tensor]:
     """The distances, and their derivatives in each coordinate, with shape (frames, coordinates, pairs)."""
     apart = separations(frames)
     distances = apart.norm(dim=-1)
-    return distances, (incidence(frames.shape[1])[:, :, None] * (apart / distances[..., None])[:, :, None]).flatten(
-        2
-    ).mT
+    return distances, (
+        torch.tensor(incidence(frames.shape[1])).to(frames)[:, :, None] * (apart / distances[..., None])[:, :, None]
+    ).flatten(2).mT
 
 
 def _observations(

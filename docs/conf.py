@@ -1,0 +1,20 @@
+"""Sphinx settings. `make docs` builds the site."""
+
+project = "torch_invariant"
+extensions = ["myst_parser", "sphinx.ext.autodoc", "sphinx.ext.napoleon", "sphinx_gallery.gen_gallery"]
+exclude_patterns = ["_build"]
+html_theme, html_title, html_show_copyright = "furo", project, False
+
+myst_heading_anchors = 2
+autodoc_default_options = {"members": True}
+autodoc_typehints, autodoc_inherit_docstrings, napoleon_use_ivar = "none", False, True
+
+sphinx_gallery_conf = {
+    "examples_dirs": "../examples",
+    "gallery_dirs": "gallery",
+    "ignore_pattern": r"real_data\.py|search\.py",
+    # Only these are run, since the others only print.
+    "filename_pattern": r"demo|digits|diagnostics_tour|paper|wide_networks|bayesian_optimisation",
+    "download_all_examples": False,
+    "write_computation_times": False,
+}
