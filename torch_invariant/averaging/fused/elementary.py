@@ -9,7 +9,7 @@ from numba.extending import overload, register_jitable
 
 from .. import operations
 from .compiling import INLINED
-from .lanes import Lanes, biased_exponent, full, if_less, low_bits_as_exponent, sqrt
+from .lanes import HAS_AVX512, Lanes, biased_exponent, full, if_less, low_bits_as_exponent, rough_inverse_root, sqrt
 
 _LN2 = math.log(2)
 # ln 2 in two parts. The first is so short that its product with any exponent is exact.
@@ -42,15 +42,26 @@ def _rounder(lanes: Lanes) -> tuple[float, int]:
 
 @register_jitable(**INLINED)
 def _horner(x: Any, coefficients: tuple[float, ...]) -> Any:
-    value = full(x, coefficients[0])
-    for index in range(1, len(coefficients)):
-        value = value * x + coefficients[index]
-    return value
+    """In two chains, for the even and the odd powers, which halves the wait for each result."""
+    square, first, second = x * x, full(x, coefficients[0]), full(x, coefficients[1])
+    for index in range(2, len(coefficients) - 1, 2):
+        first, second = first * square + coefficients[index], second * square + coefficients[index + 1]
+    if len(coefficients) % 2:
+        return second * x + (first * square + coefficients[len(coefficients) - 1])
+    return first * x + second
 
 
 @_lanewise(operations.root)
 def _root(s: Lanes) -> Any:
-    return lambda s: sqrt(s)
+    def by_iteration(s: Any) -> Any:
+        """The processor's own root takes as long as the rest of a Matérn kernel. The sum keeps 0 from giving NaN."""
+        guess = rough_inverse_root(s + 1e-300)
+        value, half = s * guess, 0.5 * guess
+        error = 0.5 - value * half
+        value, half = value + value * error, half + half * error
+        return value + (s - value * value) * half
+
+    return by_iteration if HAS_AVX512 and s.dtype.bitwidth == 64 else lambda s: sqrt(s)
 
 
 @_lanewise(operations.inverse)

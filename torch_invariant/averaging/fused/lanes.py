@@ -16,7 +16,8 @@ from numba.extending import intrinsic, lower_builtin, models, register_model, ty
 
 # Four registers' worth: enough independent work to hide the latency of a long polynomial.
 _FEATURES = binding.get_host_cpu_features().flatten() if config.CPU_FEATURES is None else config.CPU_FEATURES
-VECTOR_BYTES = 256 if "+avx512f" in _FEATURES else 128
+HAS_AVX512 = "+avx512f" in _FEATURES
+VECTOR_BYTES = 256 if HAS_AVX512 else 128
 
 _INDEX = ir.IntType(32)
 _MAY_FUSE = ("contract",)
@@ -124,6 +125,26 @@ def total(typing: Any, vector: Any) -> Any:
 def sqrt(typing: Any, vector: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         return _call(builder, "sqrt", values[0].type, *values)
+
+    return vector(vector), generate
+
+
+@intrinsic
+def rough_inverse_root(typing: Any, vector: Any) -> Any:
+    """``1 / sqrt`` to 14 bits, for float64 on AVX-512."""
+
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        def lanes(first: Any, second: Any, numbers: range) -> Any:
+            return builder.shuffle_vector(
+                first, second, ir.Constant(ir.VectorType(_INDEX, len(numbers)), list(numbers))
+            )
+
+        register, every_lane = ir.VectorType(ir.DoubleType(), 8), ir.IntType(8)(-1)
+        kind = ir.FunctionType(register, [register, register, every_lane.type])
+        instruction = get_or_insert_function(builder.module, kind, "llvm.x86.avx512.rsqrt14.pd.512")
+        parts = (lanes(values[0], values[0], range(start, start + 8)) for start in range(0, 32, 8))
+        a, b, c, d = (builder.call(instruction, [part, part, every_lane]) for part in parts)
+        return lanes(lanes(a, b, range(16)), lanes(c, d, range(16)), range(32))
 
     return vector(vector), generate
 

@@ -173,10 +173,26 @@ def _measure_columns(work: Scratch, blocks: int, weights: Array) -> None:
             add(work.column_lengths, block, column * weights[k] * column)
 
 
+@register_jitable(**INLINED)
+def _all_equal(values: Array) -> bool:
+    equal = True
+    for value in values:
+        equal &= value == values[0]
+    return equal
+
+
 @register_jitable(**OPTIONS)
 def _pair_up(work: Scratch, count: int, block: int, weights: Array, radial: bool, wide: bool) -> None:
     """The profile's argument for each image in the panel against one block."""
     width = len(weights)
+    if not wide and _all_equal(weights):  # which saves a third of the work
+        for p in range(count):
+            work.near[p], distance = True, full(weights, 0.0)
+            for k in range(width):
+                difference = load(work.columns, block * width + k) - work.images[p, k]
+                distance = distance + difference * difference
+            store(work.pairs, p, distance * weights[0])
+        return
     if wide:
         multiply(work.centred_images, count, width, work.weighted_columns, block * width, work.pairs)
     for p in range(count):

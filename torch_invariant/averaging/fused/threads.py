@@ -16,7 +16,7 @@ Job = TypeVar("Job")
 Result = TypeVar("Result")
 
 # Work is counted in terms of a narrow input, of which a core does about a billion a second.
-_WORTH_THREADS = 400_000
+_WORTH_THREADS = 1_500_000
 _MAX_JOB = 50_000_000  # an interrupt waits for one job
 _MAX_PENDING = 256  # bounds the results that wait to be summed
 
