@@ -4,11 +4,11 @@ The peer sums one triangle, with no gradient, in the best of several chunk sizes
 """
 
 import resource
-import time
 
 import torch
 from cases import peer_kernel
 from gpytorch.kernels import MaternKernel
+from timing import timed
 
 import torch_invariant as ti
 from torch_invariant.diagnostics.samples import symmetrized
@@ -29,11 +29,6 @@ def by_peer(x, side):
             squares = torch.stack([invariant, BASE.forward(rows, columns) - invariant]).square()
             sums += 2 * (squares.tril(-1) if columns is rows else squares).sum((1, 2))
     return sums / (len(x) * (len(x) - 1))
-
-
-def timed(function, *arguments):
-    start = time.perf_counter()
-    return function(*arguments), time.perf_counter() - start
 
 
 result, ours = min(

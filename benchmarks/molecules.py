@@ -4,23 +4,17 @@ Usage: python benchmarks/molecules.py [molecule frames]
 """
 
 import sys
-import time
 from functools import partial
 from pathlib import Path
 
 import numpy as np
 import sgdml_peer
-from timing import seconds
+from timing import seconds, timed
 
 import torch_invariant as ti
 
 sys.path.append(str(Path(__file__).parents[1] / "examples"))
 from real_data import molecule
-
-
-def timed(call):
-    start = time.perf_counter()
-    return call(), time.perf_counter() - start
 
 
 def compare(name, count):

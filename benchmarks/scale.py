@@ -6,14 +6,13 @@ Usage: python benchmarks/scale.py [grid | exact | keops | nystrom | predict]. Th
 import resource
 import subprocess
 import sys
-import time
 from pathlib import Path
 
 import numpy as np
 import torch
 from cases import peer_kernel
 from gpytorch.kernels import MaternKernel, RBFKernel
-from timing import seconds
+from timing import seconds, timed
 
 import torch_invariant as ti
 from torch_invariant.groups import Symmetric
@@ -25,11 +24,6 @@ def data(rows, width):
     random = np.random.default_rng(0)
     X = random.random((rows, width))
     return X, np.sin(4 * X).sum(axis=1) + 0.1 * random.standard_normal(rows)
-
-
-def timed(call):
-    start = time.perf_counter()
-    return call(), time.perf_counter() - start
 
 
 def peak():

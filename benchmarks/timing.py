@@ -12,3 +12,9 @@ def seconds(call, budget=1.0):
         call()
         times.append(time.perf_counter() - start)
     return median(times)
+
+
+def timed(call, *arguments):
+    """The result of one call, and its time."""
+    start = time.perf_counter()
+    return call(*arguments), time.perf_counter() - start

@@ -1,5 +1,9 @@
+from importlib import import_module
+
 import pytest
 import torch
+from gpytorch.settings import max_eager_kernel_size
+from linear_operator import settings
 
 
 @pytest.fixture(autouse=True)
@@ -8,3 +12,22 @@ def _seeded():
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(0)
         yield
+
+
+# Importing BoTorch changes these for the whole process, which would hide the faults of GPyTorch's own defaults.
+SETTINGS = [
+    *((getattr(settings, f"_fast_{name}"), "_default") for name in ("covar_root_decomposition", "log_prob", "solves")),
+    *(
+        (setting, "_global_value")
+        for setting in (settings.cholesky_max_tries, settings.max_cholesky_size, max_eager_kernel_size)
+    ),
+]
+DEFAULTS = [getattr(*place) for place in SETTINGS]
+import_module("botorch")
+
+
+@pytest.fixture(autouse=True)
+def _gpytorch_defaults(request, monkeypatch):
+    if "bayes" not in request.node.nodeid:
+        for place, value in zip(SETTINGS, DEFAULTS, strict=True):
+            monkeypatch.setattr(*place, value)

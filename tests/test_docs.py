@@ -47,7 +47,7 @@ def test_docstring_examples(name):
     assert not result.failed
 
 
-@pytest.mark.parametrize("name", ti.__all__)
+@pytest.mark.parametrize("name", [*ti.__all__, "bayesopt", "plots"])
 def test_every_public_name_loads_and_is_documented(name):
     assert getattr(ti, name).__doc__
     assert any(name in page.read_text("utf-8") for page in ROOT.glob("docs/*.md"))

@@ -10,8 +10,9 @@ from linear_operator.utils.warnings import NumericalWarning
 from oracle import OwnGP, assert_close, assert_same_gradients, by_cholesky, double_sum, make_base, plain, points
 
 from torch_invariant import ExactKernel, InvariantKernel, groups
-from torch_invariant.linalg.cholesky import Cholesky, check_memory
+from torch_invariant.linalg.cholesky import Cholesky
 from torch_invariant.linalg.exact import ExactDense, ExactSolves
+from torch_invariant.linalg.memory import check_memory
 
 SWAP = groups.Symmetric(2)
 

@@ -121,7 +121,7 @@ def test_the_grid_data_pick_their_own_symmetry(run):
 
 def test_classification(run):
     errors = run("classification")["errors"]
-    assert errors["invariant"] < errors["plain"] / 2
+    assert errors["invariant"] < min(errors["plain"], 0.1)
 
 
 def test_bayesian_optimisation(run):

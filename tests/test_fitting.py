@@ -122,7 +122,7 @@ def test_targets_that_share_a_kernel_share_a_factorisation():
 
 def test_long_fits_show_progress(monkeypatch, capsys):
     ti.fit(ti.InvariantGP(*sample(), Symmetric(2)), progress=False)
-    monkeypatch.setattr("torch_invariant.models.fitting.QUIET_SECONDS", 0)
+    monkeypatch.setattr("torch_invariant.progress.QUIET_SECONDS", 0)
     ti.fit(ti.InvariantGP(*sample(), Symmetric(2)), progress=False)
     assert not capsys.readouterr().err
     ti.fit(ti.InvariantGP(*sample(), Symmetric(2)))

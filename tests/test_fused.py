@@ -94,7 +94,7 @@ def test_sizes_at_the_edges_of_lanes_panels_and_tiles(width, rows, columns):
 
 
 @narrow_and_wide
-@pytest.mark.parametrize("profile", ["matern52", "rq", "linear"])
+@pytest.mark.parametrize("profile", ["matern52", "rq", "polynomial"])
 def test_orbits_longer_than_a_panel(profile, width):
     kernel, x = (
         make(profile, width, group=groups.Symmetric(3) * groups.SignedPermutations([4, 5]) * groups.SignFlips([3])),

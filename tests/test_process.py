@@ -94,8 +94,8 @@ from torch_invariant.averaging.fused import threads
 # torch's own OpenMP threads do not survive a fork, so only ours run here.
 torch.set_num_threads(1)
 torch.get_num_threads = lambda: 3
-check(600)
-child = multiprocessing.get_context("fork").Process(target=check, args=(600,), daemon=True)
+check(1200)
+child = multiprocessing.get_context("fork").Process(target=check, args=(1200,), daemon=True)
 child.start()
 child.join(120)
 print(child.exitcode, threads._pool.cache_info().currsize)

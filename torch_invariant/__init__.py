@@ -4,7 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from . import bayesopt, diagnostics, groups, molecules, ntk, plots, solvers
+    from . import bayesopt, diagnostics, groups, molecules, ntk, plots, solvers  # noqa: F401
     from .kernels import (
         EquivariantKernel,
         ExactKernel,
@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from .saving import load, save
 
 __version__ = "0.1.0"
+# Without bayesopt and plots, whose extras may be missing.
 __all__ = [
     "EquivariantKernel",
     "ExactKernel",
@@ -35,14 +36,12 @@ __all__ = [
     "KernelRidgeClassifier",
     "ResidualKernel",
     "SoftInvariantKernel",
-    "bayesopt",
     "diagnostics",
     "fit",
     "groups",
     "load",
     "molecules",
     "ntk",
-    "plots",
     "save",
     "solvers",
     "tie_lengthscales",
@@ -64,10 +63,10 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
-    if name not in __all__:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     if name in _PACKAGES:
         return import_module(f".{name}", __name__)
+    if name not in __all__:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     return getattr(import_module(_HOMES.get(name, ".kernels"), __name__), name)
 
 

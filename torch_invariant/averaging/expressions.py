@@ -45,7 +45,7 @@ class Expression:
     @cached_property
     def footprint(self) -> int:
         """How many numbers ``dense`` holds for each entry."""
-        return max((part.footprint for part in self.children), default=16)
+        return max((part.footprint for part in self.children), default=6)
 
     @cached_property
     def reads(self) -> frozenset[int] | None:

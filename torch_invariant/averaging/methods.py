@@ -63,15 +63,18 @@ def methods(kernel: Expression, device: torch.device) -> list[str]:
     return list(filter(None, (part.method(device) for part in kernel.walk() if isinstance(part, Average))))
 
 
-def unaveraged(kernel: Expression, width: int) -> Expression:
-    """The same kernel, with its profiles on the fused loops and its other parts called as GPyTorch would."""
+def unaveraged(kernel: Expression, width: int, careful: bool = False) -> Expression:
+    """The same kernel, with its profiles on the fused loops and its other parts called as GPyTorch would.
+
+    ``careful`` keeps their guard against the digits that the blocks of a sum may lose.
+    """
     if isinstance(kernel, Profiled):
         return average(kernel, as_group(None).on(width))
     if isinstance(kernel, Opaque):
-        return replace(kernel, careful=False)
+        return kernel if careful else replace(kernel, careful=False)
     if isinstance(kernel, Average):
         return kernel
-    return kernel.rebuilt(lambda part: unaveraged(part, width) if isinstance(part, Expression) else part)
+    return kernel.rebuilt(lambda part: unaveraged(part, width, careful) if isinstance(part, Expression) else part)
 
 
 @dataclass(frozen=True)
@@ -113,7 +116,7 @@ class _Task:
         left, right = (images if move else Images(images.listing, False) for move in moves)
         if isinstance(inner, Profiled):
             return FusedAverage(inner, left, right, symmetric, self.reason, may_keep_derivative=self.alone)
-        return TiledAverage(inner, left, right, symmetric, self.reason)
+        return TiledAverage(unaveraged(inner, self.listing.width, careful=True), left, right, symmetric, self.reason)
 
     def then_over(self, inner: Expression, rest: tuple[Group, ...]) -> Iterator[Expression]:
         """A closed form, cut into tiles and summed over what it leaves of the group."""

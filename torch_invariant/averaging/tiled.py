@@ -67,7 +67,7 @@ class TiledAverage(Average):
 
     @cached_property
     def footprint(self) -> int:
-        return 16  # its own tiles are bounded
+        return 2  # its own tiles are bounded
 
     @property
     def terms(self) -> int:
@@ -154,7 +154,7 @@ class TiledAverage(Average):
     def _budget(self, x1: Tensor, x2: Tensor) -> int:
         """How many terms one tile may hold."""
         per_column = any(leaf.structure.form not in (Form.RADIAL, Form.DOT) for leaf in self._opaque)
-        terms = _CPU_NUMBERS // max(self.inner.footprint, self.right.listing.width if per_column else 0)
+        terms = _CPU_NUMBERS // max(self.inner.footprint, self.right.listing.width if per_column else 4)
         terms *= 1 if x1.device.type == "cpu" else _ACCELERATOR_FACTOR
         return max(1, terms // max(1, batch_of(self, x1, x2).numel() * self.outputs**2))
 

@@ -23,7 +23,7 @@ class ShiftAverage(ClosedForm):
     def dense(self, x1: Tensor, x2: Tensor) -> Tensor:
         (a, b, constant, floors), shape = self.terms(x1, x2), self.form.columns.shape[1:]
         first, second = (self.transform(torch.fft.rfftn, x) for x in (a, b))
-        spectra = (first[..., :, None, :, :] * second.conj_physical()[..., None, :, :, :]).sum(-2)
+        spectra = (first[..., :, None, :, :] * second.conj()[..., None, :, :, :]).sum(-2)
         s = torch.fft.irfftn(spectra.unflatten(-1, (*shape[:-1], -1)), shape).flatten(-len(shape)) + constant[..., None]
         if self.leaf.profile.radial:
             self._measure_if_near(s, floors, x1, x2)
