@@ -6,7 +6,9 @@ exclude_patterns = ["_build"]
 html_theme, html_title, html_show_copyright = "furo", project, False
 
 myst_heading_anchors = 2
-autodoc_default_options = {"members": True}
+# scikit-learn writes those methods, and their docstrings link to its own site.
+_ROUTING = ", ".join(f"set_{method}_request" for method in ("fit", "predict", "score"))
+autodoc_default_options = {"members": True, "exclude-members": _ROUTING}
 autodoc_typehints, autodoc_inherit_docstrings, napoleon_use_ivar = "none", False, True
 
 sphinx_gallery_conf = {

@@ -19,7 +19,7 @@ try:
     import matplotlib.pyplot as plt
     from matplotlib.axes import Axes
 except ImportError as error:
-    raise ImportError("Plots need Matplotlib. Install it with: pip install 'torch_invariant[plots]'") from error
+    raise ImportError("Plots need Matplotlib. Install it with: pip install matplotlib") from error
 
 __all__ = ["learning_curves", "posterior", "spectra", "split"]
 

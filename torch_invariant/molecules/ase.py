@@ -10,7 +10,7 @@ try:
     from ase import units
     from ase.calculators import calculator
 except ImportError as error:
-    raise ImportError("The calculator needs ASE. Install it with: pip install 'torch_invariant[ase]'") from error
+    raise ImportError("The calculator needs ASE. Install it with: pip install ase") from error
 
 
 class Calculator(calculator.Calculator):
