@@ -2,6 +2,7 @@ import pytest
 import torch
 from botorch import acquisition as acq
 from botorch.fit import fit_gpytorch_mll
+from botorch.models import ModelListGP
 from botorch.optim import optimize_acqf
 from botorch.sampling import SobolQMCNormalSampler
 from botorch.sampling.pathwise import draw_kernel_feature_paths, draw_matheron_paths
@@ -105,3 +106,28 @@ def test_it_saves_and_loads(tmp_path):
     model, x = fitted(2, soft=True), inside(3)
     ti.save(model, tmp_path / "model")
     assert_close(ti.load(tmp_path / "model").posterior(x).variance, model.posterior(x).variance)
+
+
+def test_a_sampled_group_acts_in_the_users_units():
+    group, x = (
+        groups.from_sampler(lambda random: random.random(), lambda s, x: (x + 360 * s) % 360, 8),
+        360 * points(6, 2),
+    )
+    model = InvariantSingleTaskGP(x, points(6, 1), group, [[0, 0], [360, 360]])
+    kernel, scale = model.covar_module, model.input_transform.transform
+    images = torch.cat([scale((x + 360 * shift) % 360) for shift in group.sample])
+    expected = kernel.base_kernel(images).to_dense().view(8, 6, 8, 6).mean((0, 2))
+    assert_close(kernel.raw_variances(scale(x)), expected.diagonal())
+
+
+@pytest.mark.parametrize("soft", [False, True])
+def test_a_subset_of_the_outputs(soft):
+    model, x = fitted(2, soft=soft), inside(3)
+    assert_close(model.subset_output([1]).posterior(x).mean, model.posterior(x).mean[:, 1:], 1e-8)
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_batch_for_a_list_of_models():
+    total = acq.GenericMCObjective(lambda y, X=None: y.sum(-1))
+    function = acq.qLogExpectedImprovement(ModelListGP(fitted(), fitted()), 1.0, objective=total)
+    assert optimize_batch(function, BOUNDS.tolist(), 2, num_restarts=1, raw_samples=8)[0].shape == (2, 4)

@@ -91,6 +91,22 @@ def test_second_derivatives(group):
     assert torch.autograd.gradgradcheck(lambda y: kernel(x, y).to_dense(), [sample(1)])
 
 
+@each_group
+def test_second_derivatives_at_a_zero_vector_are_right_or_nan(group):
+    base, x, zero = perturbed(gk.RBFKernel()), sample(2).detach(), torch.zeros(1, 10).double()
+    found, expected = (
+        torch.autograd.functional.hvp(function, zero, x[:1])[1]
+        for function in (
+            lambda y: ti.InvariantKernel(base, group)(y, x).to_dense().sum(),
+            lambda y: by_quadrature(base, group, y, x).sum(),
+        )
+    )
+    if group.arguments[:2] == (3, 3):
+        assert found.isnan().any()
+    else:
+        assert_close(found, expected)
+
+
 @pytest.mark.parametrize("dim", [2, 3, 4, 11, 42, 43, 200])
 @pytest.mark.parametrize("lengthscale", [1e-4, 0.05, 1])
 def test_one_vector_is_a_bessel_function(dim, lengthscale):

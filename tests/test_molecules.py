@@ -39,7 +39,7 @@ def test_it_learns_and_knows_its_error(field):
 
 def test_forces_are_minus_the_gradient_and_follow_rigid_motions_and_permutations(field):
     # So smooth a toy ends at a scale near 1e12, which leaves its energies with a rounding error near 1e-4.
-    (frame,), turn, order = simulate(1, seed=2)[0], -Rotation.random(rng=0).as_matrix(), [0, 3, 2, 1, 4]
+    (frame,), turn, order = simulate(1, seed=2)[0], -Rotation.from_rotvec([1, 2, 3]).as_matrix(), [0, 3, 2, 1, 4]
     (energy, forces), steps = field.predict(frame), 2e-3 * np.eye(15).reshape(15, 5, 3)
     np.testing.assert_allclose(
         (field.predict(frame - steps)[0] - field.predict(frame + steps)[0]) / 4e-3, forces.ravel(), atol=0.1

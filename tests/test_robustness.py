@@ -4,6 +4,7 @@ import gc
 
 import joblib
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 from gpytorch.kernels import MaternKernel
@@ -54,3 +55,25 @@ def test_fits_in_a_row_leave_nothing_behind():
 
     before = live_objects(3)
     assert live_objects(20) - before < 100
+
+
+def test_column_labels_are_never_misread():
+    group, frame = groups.Symmetric([1, 2]), pd.DataFrame(X, columns=list("abcdef"))
+    for estimator in (ti.GPRegressor, ti.GradientRegressor):
+        with pytest.raises(ValueError, match="positions or"):
+            estimator(group).fit(pd.DataFrame(X, columns=range(1, 7)), Y)
+    with pytest.raises(ValueError, match="their order"):
+        ti.ntk.Dynamics(ti.ntk.NTKKernel(1), group, frame, Y).flow(frame.iloc[:, ::-1], 1)
+    slopes = 4 * np.cos(4 * frame[:5])
+    fits = (ti.GradientRegressor(group).fit(frame[:5], Y[:5], given) for given in (slopes, slopes.iloc[:, ::-1]))
+    np.testing.assert_array_equal(*(model.predict(frame) for model in fits))
+
+
+def test_a_fitted_model_keeps_its_own_feature_map():
+    features = torch.nn.Linear(6, 2)
+    model = ti.GradientRegressor(features=features).fit(X, Y)
+    before = model.predict(X)
+    torch.nn.init.normal_(features.weight)
+    np.testing.assert_array_equal(model.predict(X), before)
+    with pytest.raises(ValueError, match="minimum of 2"):
+        model.fit(X[:1], Y[:1])

@@ -10,25 +10,32 @@ from gpytorch.kernels import RBFKernel
 from torch import Tensor
 
 from ..kernels import InvariantKernel
+from ..models.gp import as_tensor
+from .model import InvariantSingleTaskGP
 
 _SAME = 1e-6  # one less the correlation of two points that are about 1e-4 of the box apart, at the lengthscale below
 _LENGTHSCALE = 0.1
 
 
 def optimize_batch(
-    acquisition: AcquisitionFunction, bounds: Tensor, q: int, num_restarts: int = 10, raw_samples: int = 512
+    acquisition: AcquisitionFunction, bounds: Any, q: int, num_restarts: int = 10, raw_samples: int = 512
 ) -> tuple[Tensor, Tensor]:
     """``optimize_acqf`` for an ``InvariantSingleTaskGP``, with the promise that no two candidates share an orbit.
 
     Most acquisition functions gain nothing from such a pair, but don't forbid it. A repeat is replaced by the best of
     ``raw_samples`` other points.
     """
-    model: Any = acquisition.model
+    models: Any = getattr(acquisition.model, "models", [acquisition.model])
+    if not all(isinstance(model, InvariantSingleTaskGP) for model in models):
+        raise TypeError("optimize_batch needs an InvariantSingleTaskGP, or a ModelListGP of them. Use optimize_acqf.")
+    bounds = as_tensor(bounds).to(models[0].train_targets)
     base = RBFKernel().to(bounds).initialize(lengthscale=_LENGTHSCALE)
-    kernel = InvariantKernel(base, model.covar_module.group, normalize=True)
 
     def repeats(points: Tensor, earlier: Tensor) -> Tensor:
-        return (kernel(*map(model.input_transform.transform, (points, earlier))).to_dense() > 1 - _SAME).any(-1)
+        """Whether each point is an image of an earlier one, for every model."""
+        kernels = ((InvariantKernel(base, m.covar_module.group, True), m.input_transform.transform) for m in models)
+        correlations = torch.stack([kernel(scale(points), scale(earlier)).to_dense() for kernel, scale in kernels])
+        return (correlations > 1 - _SAME).all(0).any(-1)
 
     batch, _ = optimize_acqf(acquisition, bounds, q, num_restarts, raw_samples)
     with torch.no_grad():

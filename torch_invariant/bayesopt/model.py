@@ -1,6 +1,7 @@
 """BoTorch's default model, with a symmetry."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -14,10 +15,19 @@ from torch import Tensor
 from ..averaging.expressions import broadcast
 from ..groups.group import Group, as_group
 from ..groups.listing import Listing
+from ..groups.sampled import SampledGroup
 from ..kernels import InvariantKernel, SoftInvariantKernel, tie_lengthscales
 from ..kernels.exact import exact_covariance
 from ..models.gp import as_tensor, check_finite
 from ..models.starting import column_spreads
+
+# Where each parameter has its outputs, for subset_output.
+_OUTPUT_DIMENSIONS = {
+    "mean_module.raw_constant": -1,
+    "covar_module.raw_weight": -1,
+    "covar_module.base_kernel.raw_lengthscale": -3,
+    "likelihood.noise_covar.raw_noise": -2,
+}
 
 
 class InvariantSingleTaskGP(SingleTaskGP):
@@ -45,13 +55,17 @@ class InvariantSingleTaskGP(SingleTaskGP):
         self._validate_tensor_args(X=train_X, Y=train_Y)
         check_finite("train_X", train_X)
         group, batch = as_group(group), self.get_batch_dimensions(train_X, train_Y)[1]
-        if base_kernel is None:
+        if default := base_kernel is None:
             base_kernel = tie_lengthscales(get_covar_module_with_dim_scaled_prior(train_X.shape[-1], batch), group)
+        scaling = _scaling(train_X, group, bounds)
+        if isinstance(group, SampledGroup):  # no scaling is known to commute with it, so it acts in the user's units
+            sampler, action, *rest = group.arguments
+            group = SampledGroup(sampler, partial(_act_unscaled, action, scaling), *rest)
         kernel = (SoftInvariantKernel if soft else InvariantKernel)(base_kernel, group, normalize=True)
         kernel(train_X[..., :0, :])  # refuses now a kernel that has no average
-        super().__init__(
-            train_X, train_Y, covar_module=kernel, input_transform=_scaling(train_X, group, bounds), **kwargs
-        )
+        super().__init__(train_X, train_Y, covar_module=kernel, input_transform=scaling, **kwargs)
+        if default and not kwargs.keys() & {"likelihood", "mean_module"}:
+            self._subset_batch_dict = _OUTPUT_DIMENSIONS
 
     def _get_test_prior_mean_and_covariances(
         self, train_inputs: Sequence[Tensor], test_inputs: Sequence[Tensor], **kwargs: Any
@@ -61,6 +75,10 @@ class InvariantSingleTaskGP(SingleTaskGP):
         prior, cross = (exact_covariance(self.covar_module, x, other) for other in (x, train_x))
         batch = broadcast(cross.batch_shape, self.train_targets.shape[:-1])
         return self.mean_module(x), prior, cross, batch, x.shape[-2:-1], MultivariateNormal
+
+
+def _act_unscaled(action: Any, scaling: AffineInputTransform, element: Any, x: Tensor) -> Tensor:
+    return scaling.transform(action(element, scaling.untransform(x)))
 
 
 def _scaling(x: Tensor, group: Group, bounds: Any) -> AffineInputTransform:
@@ -78,6 +96,8 @@ def _scaling(x: Tensor, group: Group, bounds: Any) -> AffineInputTransform:
 def _read_bounds(box: Tensor, listing: Listing) -> Tensor:
     if box.shape != (2, listing.width) or not (box.isfinite().all() and (box[0] <= box[1]).all()):
         raise ValueError(f"bounds must be a row of {listing.width} finite lower bounds, and one of upper bounds.")
+    if isinstance(listing.group, SampledGroup):  # whose action on a box cannot be checked
+        return box
     slack = 1e-6 * (box[1] - box[0])
     images = (image.sort(0).values for image in listing.generator_images(box))
     if not listing.only_reorders_and_flips or any(((image - box).abs() > slack).any() for image in images):

@@ -20,7 +20,7 @@ from ..kernels import ExactKernel, InvariantKernel, SoftInvariantKernel
 from ..models.estimators import GPRegressor, KernelRidge
 from ..models.gp import read_points
 from ..models.nystrom import SparseGP
-from ..models.reading import read_sample
+from ..models.reading import check_columns, read_sample
 from ..models.ridge import RidgePredictor
 from ..models.starting import forget_lengthscales, with_scale
 from .parts import Parts, blend
@@ -63,13 +63,13 @@ def read_model(model: Any, group: Group | None, target: int | None) -> Fitted:
         check_is_fitted(model)
     elif not isinstance(model, ExactGP):
         raise TypeError(f"Expected a fitted GPRegressor, KernelRidge or ExactGP; found {type(model).__name__}.")
+    if isinstance(getattr(model, "model_", None), SparseGP | torch.nn.ModuleList):
+        raise ValueError("A Nyström model keeps no training data. Ask about one fitted exactly to a few thousand rows.")
     count = count_targets(model)
     index = 0 if target is None and count == 1 else target
     if index is None or not is_count(index, least=0) or index >= count:
         raise ValueError(f"The model has {count} targets. Pick one with target=, from 0 to {count - 1}.")
     inner = getattr(model, "model_", model)
-    if isinstance(inner, SparseGP | torch.nn.ModuleList):
-        raise ValueError("A Nyström model keeps no training data. Ask about one fitted exactly to a few thousand rows.")
     if isinstance(inner, RidgePredictor):
         kernel, own_group, x, alpha = deepcopy(inner.base_kernel), inner.group, inner.centers, inner.alpha
         y, intercept = inner.targets.reshape(len(x), -1)[:, index], inner.intercept.flatten()[index].item()
@@ -98,8 +98,7 @@ def read_model(model: Any, group: Group | None, target: int | None) -> Fitted:
 
 
 def read_new_points(model: Any, fitted: Fitted, x: Any, least: int = 1) -> Tensor:
-    if hasattr(x, "columns") and list(x.columns) != list(getattr(model, "feature_names_in_", x.columns)):
-        raise ValueError(f"x must have the model's columns in their order: {list(model.feature_names_in_)}.")
+    check_columns("x", x, getattr(model, "feature_names_in_", None))
     return read_points(read_sample(x, fitted.group, least)[0], fitted.x)
 
 

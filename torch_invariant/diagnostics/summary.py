@@ -53,7 +53,7 @@ class Report:
         worth = self.worth
         if self.test and self.test.pvalue < _CONTRADICTED:
             return (
-                f"The data contradict this symmetry (p = {self.test.pvalue:.2g}). Check the group, or try soft=True. "
+                f"The data contradict this symmetry (p = {self.test.pvalue:.2g}). Only a soft model is safe with it. "
                 f"The model is worth {worth} of one with no symmetry."
             )
         if worth.high < 1:

@@ -39,7 +39,9 @@ class SoftInvariantKernel(GroupKernel):
 
     def expression(self, x: Tensor, **params: Any) -> Expression:
         base, listing = self._describe_base(x, params)
-        if (obstacle := base.obstacle(listing)) and not (self.commutes and listing.may_commute):
+        if not listing.may_commute:
+            raise NotCommutingError("SoftInvariantKernel cannot take a sampled group. Add a plain kernel instead.")
+        if (obstacle := base.obstacle(listing)) and not self.commutes:
             raise NotCommutingError(
                 f"SoftInvariantKernel needs a base that commutes with the group, but {obstacle}. Use one lengthscale, "
                 "or tie_lengthscales(base_kernel, group)."

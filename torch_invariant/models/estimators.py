@@ -18,12 +18,13 @@ from sklearn.utils.validation import check_array, check_is_fitted, validate_data
 from torch import Tensor
 
 from ..groups.columns import is_count
-from ..groups.group import Group, as_group
+from ..groups.group import Group
 from ..progress import progress_bar
 from ..solvers import Exact, Nystrom, SolveResult, read_solver
 from .fitting import FitResult, fit, log_evidence
 from .gp import InvariantGP, as_tensor
 from .nystrom import SparseGP, fit_nystrom
+from .reading import group_for
 from .ridge import AVERAGING, Ridge, RidgePredictor, choose_kernel, choose_ridge, fit_ridge, ridge_matrix
 from .starting import with_scale
 from .table import Table
@@ -49,9 +50,8 @@ class _Regressor(MultiOutputMixin, RegressorMixin, BaseEstimator):
         if self.fit_points is not None and not is_count(self.fit_points, least=2):
             raise ValueError(f"fit_points must be a whole number from 2, or None for all; found {self.fit_points!r}.")
         solver, fitted = read_solver(self.solver), copy(self)
+        fitted.group_ = group_for(X, self.group)
         X, y = validate_data(fitted, untorched(X), untorched(y), dtype=_FLOATS, multi_output=True, y_numeric=True)
-        group = as_group(self.group)
-        fitted.group_ = group.resolve(fitted.feature_names_in_) if hasattr(fitted, "feature_names_in_") else group
         fitted.group_.on(X.shape[1])
         with torch.inference_mode(False):
             y = check_array(y, dtype=_FLOATS, ensure_2d=False, input_name="y")

@@ -12,12 +12,12 @@ from sklearn.utils.validation import check_array, check_is_fitted, validate_data
 from torch import Tensor
 
 from ..averaging.derivatives import Sites
-from ..groups.group import Group, as_group
+from ..groups.group import Group
 from .estimators import read_device, untorched, warn_unless_converged
 from .fitting import minimise
 from .gp import as_tensor, check_finite
 from .gradient_gp import GradientGP
-from .reading import read_targets
+from .reading import column_names, group_for, read_targets
 from .starting import column_spreads, default_kernel, start_lengthscales, with_scale
 
 _FIT_SIZE = 2_000  # observations
@@ -58,12 +58,16 @@ class GradientRegressor(RegressorMixin, BaseEstimator):
         """``X`` and ``gradients`` have shape (n, d), and ``y`` (n,). Gradients alone leave a constant unknown."""
         if y is None and gradients is None:
             raise ValueError("Give the values y, their gradients, or both.")
-        fitted, group = copy(self), as_group(self.group)
-        X = validate_data(fitted, untorched(X), dtype=np.float64)
-        named = hasattr(fitted, "feature_names_in_") and self.features is None
-        fitted.group_ = group.resolve(fitted.feature_names_in_) if named else group
+        fitted, device = copy(self), read_device(self.device)
+        fitted.group_ = group_for(X if self.features is None else None, self.group)
+        if (names := column_names(X)) and set(column_names(gradients) or ()) == set(names):
+            gradients = gradients[names]
+        X = validate_data(fitted, untorched(X), dtype=np.float64, ensure_min_samples=2)
         with torch.inference_mode(False):
-            x = as_tensor(X).to(read_device(self.device))
+            fitted.features_ = self.features
+            if isinstance(self.features, torch.nn.Module):  # a copy, since the user may go on training theirs
+                fitted.features_ = deepcopy(self.features).to(device, torch.float64).eval()
+            x = as_tensor(X).to(device)
             columns = [] if y is None else [read_targets(y, x)[:, None]]
             if gradients is not None:
                 columns.append(as_tensor(check_array(untorched(gradients), input_name="gradients")).to(x))
@@ -71,7 +75,7 @@ class GradientRegressor(RegressorMixin, BaseEstimator):
                     raise ValueError(
                         f"gradients must have the shape of X, {X.shape}; found {tuple(columns[-1].shape)}."
                     )
-            fitted._fit(self._sites(x, y is not None, gradients is not None), torch.cat(columns, dim=1))
+            fitted._fit(fitted._sites(x, y is not None, gradients is not None), torch.cat(columns, dim=1))
         self.__dict__ = fitted.__dict__
         return self
 
@@ -107,14 +111,14 @@ class GradientRegressor(RegressorMixin, BaseEstimator):
         return tuple(torch.cat(parts).numpy(force=True) for parts in zip(*runs, strict=True))
 
     def _sites(self, x: Tensor, with_values: bool, with_slopes: bool) -> Sites:
-        features = self.features or (lambda rows: rows)
+        features = self.features_ or (lambda rows: rows)
         points = features(x).detach()
         if points.dim() != 2 or len(points) != len(x):
             raise ValueError(f"features must give one row for each of the {len(x)}; found shape {tuple(points.shape)}.")
         steps = torch.eye(x.shape[1], dtype=x.dtype, device=x.device)[: x.shape[1] * with_slopes, None].expand(
             -1, *x.shape
         )
-        slopes = [torch.autograd.functional.jvp(features, x, step)[1] if self.features else step for step in steps]
+        slopes = [torch.autograd.functional.jvp(features, x, step)[1] if self.features_ else step for step in steps]
         directions = torch.stack(slopes, dim=1) if slopes else points[:, None][:, :0]
         check_finite("The feature map or its derivative", torch.cat([points[:, None], directions], dim=1))
         return Sites(points.to(x), directions.to(x), with_values)

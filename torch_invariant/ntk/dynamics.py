@@ -11,7 +11,7 @@ from torch import Tensor
 from ..groups.group import Group
 from ..linalg.memory import check_memory
 from ..models.gp import as_tensor, check_finite, read_points
-from ..models.reading import read_number, read_sample
+from ..models.reading import check_columns, column_names, read_number, read_sample
 from ..models.ridge import ridge_matrix
 
 
@@ -31,7 +31,7 @@ class Dynamics:
 
     @torch.no_grad()
     def __init__(self, kernel: Kernel, group: Group | None, x: Any, y: Any, averaging: str = "kernel") -> None:
-        x, group = read_sample(x, group)
+        self._names, (x, group) = column_names(x), read_sample(x, group)
         self._x, y = x.clone(), as_tensor(y).to(x)
         if y.dim() not in (1, 2) or len(y) != len(x):
             raise ValueError(f"y must have shape ({len(x)},) or ({len(x)}, targets); found {tuple(y.shape)}.")
@@ -70,6 +70,7 @@ class Dynamics:
         return predictions
 
     def _predict(self, x: Any, name: str, given: Any, learnt: Callable[[Tensor], Tensor]) -> Tensor:
+        check_columns("x", x, self._names)
         moments = as_tensor(given).to(self._x)
         if not (moments >= 0).all():
             raise ValueError(f"{name} must not be negative or NaN; found {given!r}.")

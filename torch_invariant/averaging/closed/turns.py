@@ -33,21 +33,21 @@ class OverTurns:
         a, b, w = x1[..., columns], x2[..., columns], weights[..., columns]
         first, second = (w * a * a).sum((2, 3))[:, :, None], (w * b * b).sum((2, 3))[:, None, :]
         scales = torch.as_tensor(rates).to(x1)[:, None, None, None]
+        norms = first + second
         if points == 1:  # a mirror adds nothing
-            first, second = root(first), root(second)
-            return at_each(_sphere(dim), scales * (first - second).square(), scales * (2 * first * second))
+            return _over_sphere(dim, scales, (root(first) - root(second)).square(), norms, first * second)
 
-        values, norms = [], first + second
+        values = []
         eigenvalues = _Eigenvalues().of(_pair_up(_HORN, w * a, b)) if dim == 3 else None
         for sign in self._signs:
             if eigenvalues is None:
-                best = root(_pair_up(_PLANE[sign], w * a, b).square().sum(0))
-                profile, rest = _sphere(2), [2 * best]
-            else:  # any shift would do, so it needs no gradient
-                best = (sign * eigenvalues).detach().amax(0)
-                profile, rest = _space(), list(2 * (best - sign * eigenvalues))
-            least = _measured_if_near(norms - 2 * best, norms, a, b, w, sign)
-            values.append(at_each(profile, *(scales * argument for argument in (least, *rest))))
+                squares = _pair_up(_PLANE[sign], w * a, b).square().sum(0)
+                least = _measured_if_near(norms - 2 * root(squares), norms, a, b, w, sign)
+                values.append(_over_sphere(2, scales, least, norms, squares))
+            else:
+                best = (sign * eigenvalues).detach().amax(0)  # any shift would do, so it needs no gradient
+                least = _measured_if_near(norms - 2 * best, norms, a, b, w, sign)
+                values.append(at_each(_space(), *(scales * part for part in (least, *2 * (best - sign * eigenvalues)))))
         return values[0] if len(values) == 1 else (values[0] + values[1]) / 2
 
     def cost(self, rates: int) -> float:
@@ -66,6 +66,15 @@ class OverTurns:
     @property
     def _signs(self) -> tuple[int, ...]:
         return (1, -1) if self.form.mirrored and len(self.form.columns) > 1 else (1,)
+
+
+def _over_sphere(dim: int, scales: Tensor, least: Tensor, norms: Tensor, squares: Tensor) -> Tensor:
+    """``squares`` is the largest inner product, squared. At 0 a series stands in, since its root is not smooth."""
+    values = at_each(_sphere(dim), scales * least, scales * (2 * root(squares)))
+    if not needs_plain_torch() and squares.all():
+        return values
+    series = (-scales * norms).exp() * (1 + 2 / dim * scales.square() * torch.where(squares == 0, squares, 0))
+    return torch.where(squares == 0, series, values)
 
 
 def _horn_matrices() -> np.ndarray:
@@ -109,7 +118,11 @@ class _Eigenvalues(Shortcut):
         return self(padded(matrices.flatten(1)))[:, : matrices[0].numel()].unflatten(1, matrices.shape[1:])
 
     def plain(self, *tensors: Tensor) -> Tensor:
-        return torch.linalg.eigvalsh(tensors[0].T.unflatten(1, (4, 4))).T
+        values = torch.linalg.eigvalsh(tensors[0].T.unflatten(1, (4, 4))).T
+        # Where two coincide, autograd's second derivative is noise. This zero has NaN as its own, and so says so.
+        coincide = values.detach().diff(dim=0).amin(0) <= 1e-10 * values.detach().abs().amax(0)
+        zero = torch.where(coincide, (tensors[0] - tensors[0].detach()).sum(0), 1).abs() ** 1.5 - (~coincide).to(values)
+        return values + zero
 
     def forward(self, *tensors: Tensor) -> Tensor:
         from ..fused import jacobi  # Numba loads on first use
