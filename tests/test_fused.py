@@ -23,7 +23,7 @@ from torch_invariant import InvariantKernel, groups
 from torch_invariant.averaging.distances import NARROW
 from torch_invariant.averaging.fused import launch, threads
 from torch_invariant.averaging.fused.lanes import lane_count
-from torch_invariant.averaging.fused.loops import PANEL
+from torch_invariant.averaging.fused.panels import PANEL
 
 LANES = lane_count(np.float64)
 each_profile = pytest.mark.parametrize("profile", PROFILES)

@@ -106,6 +106,8 @@ def _describe(kernel: Kernel, x: Tensor, given: list[int] | None, selects: bool,
         return Selected(given, as_opaque(kernel, x, structure, selects, params))
     profile, weights, theta = described
     one = x.new_ones(1, 1)
+    if weights is not None and len(set(structure.ties or ())) == 1:  # one weight takes a faster way to its gradient
+        weights = weights[..., :1]
     return Profiled(
         structure,
         profile,

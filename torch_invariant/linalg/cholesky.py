@@ -13,7 +13,7 @@ from ..averaging.pieces import needs_plain_torch
 from ..progress import progress_bar
 from ..solvers import SolveResult
 
-_PANEL = 96
+_PANEL = 144
 _WIDE_PANEL = 512
 _AT_ONCE = 6_000  # an interrupt has to wait for LAPACK, so larger matrices are factored in panels
 _RUN_ENTRIES = 1 << 21
@@ -86,13 +86,15 @@ class Cholesky:
 
     def inverse(self) -> Tensor:
         factor, size = self.factor, self.factor.shape[-1]
-        if factor.dim() > 2 or size < 4 * _PANEL or factor.requires_grad or factor.device.type != "cpu":
+        if factor.dim() > 2 or size < 5 * _PANEL or factor.requires_grad or factor.device.type != "cpu":
             return torch.cholesky_inverse(factor).mT
-        # LAPACK's two steps, L⁻¹ and then L⁻ᵀL⁻¹, take a third less time as products of panels.
+        # LAPACK's two steps, L⁻¹ and then L⁻ᵀL⁻¹, take up to a third less time as products of panels.
         result = torch.eye(size, dtype=factor.dtype, device=factor.device)
         panels = [(start, start + _PANEL) for start in range(0, size, _PANEL)]
         for a, b in panels:
-            result[a:b, :b] = Cholesky(factor[a:b, a:b]).whiten(result[a:b, :b])
+            result[a:b, :b] = torch.linalg.solve_triangular(
+                factor[a:b, a:b].T, result[a:b, :b].T, upper=True, left=False
+            ).T
             result[b:, :b].addmm_(factor[b:, a:b], result[a:b, :b], alpha=-1)
         for a, b in panels:
             rows = result[a:, a:b].T @ result[a:, :b]

@@ -15,7 +15,8 @@ from numba.extending import register_jitable
 from .compiling import OPTIONS, Array, cached_on_disk, register_module
 from .duals import as_variables
 from .lanes import full, if_less, load, store, total
-from .loops import add, multiply
+from .panels import multiply
+from .tiles import add
 
 
 class Plan(NamedTuple):

@@ -1,4 +1,4 @@
-"""The elementary functions that profiles call, for lanes. Each is good to a few units in the last place."""
+"""The elementary functions that profiles call, for lanes. Each is good to a few roundings of its argument."""
 
 import math
 from functools import wraps
@@ -9,11 +9,20 @@ from numba.extending import overload, register_jitable
 
 from .. import operations
 from .compiling import INLINED
-from .lanes import HAS_AVX512, Lanes, biased_exponent, full, if_less, low_bits_as_exponent, rough_inverse_root, sqrt
+from .lanes import (
+    HAS_AVX512,
+    Lanes,
+    biased_exponent,
+    full,
+    if_less,
+    multiply_add,
+    power_of_two,
+    power_steps,
+    rough_inverse_root,
+    sqrt,
+)
 
 _LN2 = math.log(2)
-# ln 2 in two parts. The first is so short that its product with any exponent is exact.
-_LN2_HIGH, _LN2_LOW = 355 / 512, -2.1219444005469057e-4
 
 
 def _lanewise(function: Any) -> Any:
@@ -34,10 +43,10 @@ def _economised(series: list[float], low: float, high: float, degree: int) -> tu
 
 
 def _rounder(lanes: Lanes) -> tuple[float, int]:
-    """A number whose addition rounds to a whole ``k`` and leaves ``k + bias`` in the low bits, and the bias."""
+    """A number whose addition rounds an exponent to the form that ``power_of_two`` takes, and the bias."""
     limits = np.finfo(lanes.dtype.name)
     bias = int(limits.maxexp) - 1
-    return 1.5 * 2.0 ** int(limits.nmant) + bias, bias
+    return 1.5 * 2.0 ** int(limits.nmant) / power_steps(lanes) + bias, bias
 
 
 @register_jitable(**INLINED)
@@ -53,15 +62,18 @@ def _horner(x: Any, coefficients: tuple[float, ...]) -> Any:
 
 @_lanewise(operations.root)
 def _root(s: Lanes) -> Any:
-    def by_iteration(s: Any) -> Any:
-        """The processor's own root takes as long as the rest of a Matérn kernel. The sum keeps 0 from giving NaN."""
-        guess = rough_inverse_root(s + 1e-300)
-        value, half = s * guess, 0.5 * guess
-        error = 0.5 - value * half
-        value, half = value + value * error, half + half * error
-        return value + (s - value * value) * half
+    tiny, double = float(np.finfo(s.dtype.name).tiny), s.dtype.bitwidth == 64
 
-    return by_iteration if HAS_AVX512 and s.dtype.bitwidth == 64 else lambda s: sqrt(s)
+    def by_series(s: Any) -> Any:
+        """The processor's own root takes longer than the rest of a Matérn kernel. The sum keeps 0 from giving NaN."""
+        guess = rough_inverse_root(s + tiny)
+        value = s * guess
+        error = 1.0 - value * guess
+        if double:
+            return value + (value * error) * ((error * (5 / 16) + 3 / 8) * error + 1 / 2)
+        return value + (value * error) * (1 / 2)
+
+    return by_series if HAS_AVX512 else lambda s: sqrt(s)
 
 
 @_lanewise(operations.inverse)
@@ -84,15 +96,15 @@ def _power(base: Lanes, exponent: Any) -> Any:
 def _decay(r: Lanes) -> Any:
     rounder, bias = _rounder(r)
     underflow = bias * _LN2  # from here on the power of two is exactly 0
-    series = [1 / math.factorial(k + 1) for k in range(20)]
-    coefficients = (*_economised(series, -_LN2 / 2, _LN2 / 2, 10 if r.dtype.bitwidth == 64 else 5), 1.0)
+    series, reach = [_LN2 ** (k + 1) / math.factorial(k + 1) for k in range(20)], 0.5 / power_steps(r)
+    degrees = {64: 5, 32: 2} if HAS_AVX512 else {64: 10, 32: 5}
+    coefficients = (*_economised(series, -reach, reach, degrees[r.dtype.bitwidth]), 1.0)
 
     def decay(r: Any) -> Any:
         r = if_less(underflow, r, underflow, r)
-        rounded = r * (-1 / _LN2) + rounder
-        k = rounded - rounder
-        remainder = k * -_LN2_HIGH - r - k * _LN2_LOW
-        return _horner(remainder, coefficients) * low_bits_as_exponent(rounded)
+        rounded = multiply_add(r, -1 / _LN2, rounder)
+        remainder = multiply_add(r, -1 / _LN2, rounder - rounded)
+        return _horner(remainder, coefficients) * power_of_two(rounded)
 
     return decay
 
@@ -106,7 +118,7 @@ def _log1p(u: Lanes) -> Any:
     def log1p(u: Any) -> Any:
         # With 1 + u = 2^k m and m near 1, log m = 2 artanh((m - 1) / (m + 1)).
         k = biased_exponent((1.0 + u) * 2**0.5) - bias
-        shrink = low_bits_as_exponent(rounder - k)
+        shrink = power_of_two(rounder - k)
         excess = u * shrink + (shrink - 1.0)  # m - 1, with no digit of a small u lost
         ratio = excess / (excess + 2.0)
         return k * _LN2 + ratio * _horner(ratio * ratio, coefficients)

@@ -6,7 +6,7 @@ from typing import Any
 
 from .compiling import Array, cached_on_disk, register_module
 from .lanes import full, load, store, total
-from .loops import add
+from .tiles import add
 
 ROWS = 8  # that pass each block while it is in cache
 

@@ -122,6 +122,16 @@ def total(typing: Any, vector: Any) -> Any:
 
 
 @intrinsic
+def multiply_add(typing: Any, vector: Any, factor: Any, term: Any) -> Any:
+    """One instruction, where LLVM would rather compute a product once and use it twice."""
+
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        return _call(builder, "fmuladd", values[0].type, *_vectors(context, builder, signature, values))
+
+    return vector(vector, factor, term), generate
+
+
+@intrinsic
 def sqrt(typing: Any, vector: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         return _call(builder, "sqrt", values[0].type, *values)
@@ -129,22 +139,31 @@ def sqrt(typing: Any, vector: Any) -> Any:
     return vector(vector), generate
 
 
+def _by_register(builder: Any, instruction: str, vector: Any, arguments: Callable[[Any], list[Any]]) -> Any:
+    """An AVX-512 instruction on each of a vector's four registers. ``arguments`` makes its operands from one."""
+
+    def lanes(first: Any, second: Any, start: int, count: int) -> Any:
+        numbers = ir.Constant(ir.VectorType(_INDEX, count), list(range(start, start + count)))
+        return builder.shuffle_vector(first, second, numbers)
+
+    def call(register: Any) -> Any:
+        operands = arguments(register)
+        kind = ir.FunctionType(register.type, [operand.type for operand in operands])
+        name = f"llvm.x86.avx512.{instruction}.512"
+        return builder.call(get_or_insert_function(builder.module, kind, name), operands)
+
+    size = vector.type.count // 4
+    a, b, c, d = (call(lanes(vector, vector, number * size, size)) for number in range(4))
+    return lanes(lanes(a, b, 0, 2 * size), lanes(c, d, 0, 2 * size), 0, 4 * size)
+
+
 @intrinsic
 def rough_inverse_root(typing: Any, vector: Any) -> Any:
-    """``1 / sqrt`` to 14 bits, for float64 on AVX-512."""
+    """``1 / sqrt`` to 14 bits, on AVX-512."""
 
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        def lanes(first: Any, second: Any, numbers: range) -> Any:
-            return builder.shuffle_vector(
-                first, second, ir.Constant(ir.VectorType(_INDEX, len(numbers)), list(numbers))
-            )
-
-        register, every_lane = ir.VectorType(ir.DoubleType(), 8), ir.IntType(8)(-1)
-        kind = ir.FunctionType(register, [register, register, every_lane.type])
-        instruction = get_or_insert_function(builder.module, kind, "llvm.x86.avx512.rsqrt14.pd.512")
-        parts = (lanes(values[0], values[0], range(start, start + 8)) for start in range(0, 32, 8))
-        a, b, c, d = (builder.call(instruction, [part, part, every_lane]) for part in parts)
-        return lanes(lanes(a, b, range(16)), lanes(c, d, range(16)), range(32))
+        name, every_lane = "rsqrt14.pd" if vector.dtype.bitwidth == 64 else "rsqrt14.ps", ir.IntType(vector.count // 4)
+        return _by_register(builder, name, values[0], lambda register: [register, register, every_lane(-1)])
 
     return vector(vector), generate
 
@@ -169,18 +188,38 @@ def any_less(typing: Any, left: Any, right: Any) -> Any:
     return types.boolean(left, right), generate
 
 
-def _as_integers(builder: Any, vector: Any, lanes: Lanes) -> tuple[Any, Any]:
-    """The bits of each lane, and the length of its mantissa."""
-    integers = ir.VectorType(ir.IntType(lanes.dtype.bitwidth), lanes.count)
-    return builder.bitcast(vector, integers), ir.Constant(integers, int(np.finfo(lanes.dtype.name).nmant))
+def _as_integers(builder: Any, vector: Any, lanes: Lanes) -> Any:
+    return builder.bitcast(vector, ir.VectorType(ir.IntType(lanes.dtype.bitwidth), lanes.count))
+
+
+def power_steps(lanes: Lanes) -> int:
+    """Into how many steps ``power_of_two`` divides a doubling: as many as one instruction can look up."""
+    return lanes.count // 2 if HAS_AVX512 else 1
 
 
 @intrinsic
-def low_bits_as_exponent(typing: Any, vector: Any) -> Any:
-    """The power of two whose biased exponent stands in the lowest bits of ``vector``."""
+def power_of_two(typing: Any, vector: Any) -> Any:
+    """``2 ** (n / power_steps - bias)``, for the whole number ``n`` that stands in the lowest bits of ``vector``."""
+    steps, name, whole = power_steps(vector), vector.dtype.name, f"int{vector.dtype.bitwidth}"
+    shift = int(np.finfo(name).nmant) - steps.bit_length() + 1
+    # Shifted into the exponent, n gives the right value at whole powers and straight lines between them.
+    shares = np.arange(steps) / steps
+    sags = ((2**shares).astype(name).view(whole) - (1 + shares).astype(name).view(whole)).tolist()
+
+    def tables_around(register: Any) -> list[Any]:
+        return [
+            ir.Constant(register.type, sags[: steps // 2]),
+            register,
+            ir.Constant(register.type, sags[steps // 2 :]),
+        ]
 
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        return builder.bitcast(builder.shl(*_as_integers(builder, values[0], vector)), values[0].type)
+        numbers = _as_integers(builder, values[0], vector)
+        bits = builder.shl(numbers, ir.Constant(numbers.type, shift))
+        if steps > 1:
+            look_up = "vpermi2var.q" if vector.dtype.bitwidth == 64 else "vpermi2var.d"
+            bits = builder.add(bits, _by_register(builder, look_up, numbers, tables_around))
+        return builder.bitcast(bits, values[0].type)
 
     return vector(vector), generate
 
@@ -190,7 +229,8 @@ def biased_exponent(typing: Any, vector: Any) -> Any:
     """The exponent field of positive numbers."""
 
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        field = builder.lshr(*_as_integers(builder, values[0], vector))
+        bits = _as_integers(builder, values[0], vector)
+        field = builder.lshr(bits, ir.Constant(bits.type, int(np.finfo(vector.dtype.name).nmant)))
         narrow = field if vector.dtype.bitwidth == 32 else builder.trunc(field, ir.VectorType(_INDEX, vector.count))
         return builder.sitofp(narrow, values[0].type)
 

@@ -11,16 +11,19 @@ import numpy as np
 
 from ...groups.images import Images
 from ..profiles import Profile
+from . import panels, tables
 from .compiling import Array
 from .lanes import lane_count
-from .loops import Problem, Scratch, compiled, make_scratch
 from .threads import divide, run_all
+from .tiles import Problem, make_tile
 
 Bounds = tuple[int, int, int, int, int, int]
+Loop = Callable[..., None]
 Result = TypeVar("Result")
 
 _MAX_TABLE = 1 << 17
 _MAX_SIDE = 256
+_UNUSED = np.empty((0, 0))
 
 
 @dataclass(frozen=True)
@@ -41,28 +44,33 @@ class FusedSum:
     def values(self, with_stretch: bool) -> tuple[Array, Array]:
         """The matrix and, if asked, its derivative in the logarithm of a factor on all weights."""
         shape = (len(self.x), self.x.shape[1], self.y.shape[1])
-        matrix = np.zeros(shape, self.x.dtype)
-        stretch = np.zeros(shape if with_stretch else (0, 0, 0), self.x.dtype)
-        loop, unused = self._loop(backward=False), np.empty((0, 0))
-        for problem in self._problems():
-            list(self._run(problem, lambda *job: loop(*job, matrix, stretch, unused)))
+
+        def part(problem: Problem) -> tuple[Array, Array]:
+            matrices = np.empty(shape, self.x.dtype), np.empty(shape if with_stretch else (0, 0, 0), self.x.dtype)
+            list(self._run(problem, False, lambda loop, bounds: loop(bounds, *matrices, _UNUSED)))
+            return matrices
+
+        parts = map(part, self._problems())
+        matrix, stretch = next(parts)
+        for more, more_stretch in parts:
+            matrix += more
+            stretch += more_stretch
         return matrix, stretch
 
     def gradients(self, upstream: Array, with_y: bool) -> tuple[Array, Array, Array, Array]:
         """The gradients of ``y`` (if asked), the weights, ``theta`` and the scale."""
-        loop = self._loop(backward=True)
         d_y = np.zeros(self.y.shape if with_y else (0, 0, 0), self.x.dtype)
         d_parameters = np.zeros((len(self.x), len(self.columns) + 1 + self.theta.shape[1]))
 
-        def run_job(problem: Problem, work: Scratch, bounds: Bounds) -> tuple[Bounds, Array, Array]:
+        def run_job(loop: Loop, bounds: Bounds) -> tuple[Bounds, Array, Array]:
             b0, b1, _, _, c0, c1 = bounds
             parts = np.zeros_like(d_y[b0:b1, c0:c1]), np.zeros_like(d_parameters[b0:b1])
-            loop(problem, work, bounds, upstream, *parts)
+            loop(bounds, upstream, *parts)
             return bounds, *parts
 
         for problem in self._problems():
             # Summed in a fixed order, so that the result does not depend on which thread was faster.
-            for (b0, b1, _, _, c0, c1), y_part, parameters_part in self._run(problem, run_job):
+            for (b0, b1, _, _, c0, c1), y_part, parameters_part in self._run(problem, True, run_job):
                 d_y[b0:b1, c0:c1] += y_part
                 d_parameters[b0:b1] += parameters_part
         d_weights, d_scale, d_theta = np.split(d_parameters, [len(self.columns), len(self.columns) + 1], axis=1)
@@ -71,11 +79,6 @@ class FusedSum:
     @property
     def _terms(self) -> int:
         return self.left.count * self.right.count
-
-    def _loop(self, backward: bool) -> Callable[..., None]:
-        return compiled(
-            self.profile.function, self.profile.radial, self.profile.reads_norms, backward, self.x.dtype.char
-        )
 
     def _problems(self) -> Iterator[Problem]:
         """The sum, cut into runs of elements whose tables stay small."""
@@ -86,12 +89,20 @@ class FusedSum:
                 gs, hs = left.take(self.columns, axis=1), right.take(self.columns, axis=1)
                 yield Problem(self.x, self.y, gs, hs, *parameters, self.symmetric)
 
-    def _run(self, problem: Problem, run_job: Callable[[Problem, Scratch, Bounds], Result]) -> Iterator[Result]:
-        """The results of all jobs, in order."""
-        jobs, threads = _plan(problem, self.profile.cost)
-        _, _, _, rows, _, columns = jobs[0]
-        scratches = [make_scratch(self.x.dtype, len(self.columns), rows, columns) for _ in range(threads)]
-        return run_all(jobs, partial(run_job, problem), scratches)
+    def _run(self, problem: Problem, backward: bool, run_job: Callable[[Loop, Bounds], Result]) -> Iterator[Result]:
+        """The results of all jobs, in order. Each thread has the loop with working memory of its own."""
+        profile, dtype, width = self.profile, self.x.dtype, len(self.columns)
+        jobs, threads = _plan(problem, profile.cost)
+        rows, blocks = jobs[0][3], -(-jobs[0][5] // lane_count(dtype))
+        make_work: Callable[[], tuple]
+        if profile.radial and not profile.reads_norms and (cells := tables.cells_of(problem.left)):
+            loop = tables.compiled(profile.function, backward, dtype.char)
+            make_work = partial(tables.make_table, dtype, cells)
+        else:
+            loop = panels.compiled(profile.function, profile.radial, profile.reads_norms, backward, dtype.char)
+            make_work = partial(panels.make_panel, dtype, width, blocks)
+        loops = [partial(loop, problem, make_tile(dtype, width, rows, blocks), make_work()) for _ in range(threads)]
+        return run_all(jobs, run_job, loops)
 
 
 def _plan(problem: Problem, cost: float) -> tuple[list[Bounds], int]:
