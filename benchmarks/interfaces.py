@@ -1,53 +1,64 @@
-"""Times each way of calling the kernel on odd shapes, beside invariantkernels. Prints the peer's time over ours."""
+"""Times each way of calling the library on odd shapes, beside the same job written on invariantkernels.
 
+It prints the peer's time over ours. Below 2, it adds the ceiling: the ratio that the peer's own program would reach if
+its kernel cost nothing. Usage: python benchmarks/interfaces.py [part of a shape's name] [part of a job's name]
+"""
+
+import sys
+import warnings
+from functools import partial
+
+import gpytorch
 import torch
-from cases import Model, peer_kernel, training_step, with_cholesky
+from cases import peer_kernel
 from gpytorch.kernels import MaternKernel
+from jobs import JOBS, FreeKernel
 from timing import seconds
 
-import torch_invariant as ti
 from torch_invariant.groups import Cyclic, SquareSymmetries, Symmetric
 
 SHAPES = {
-    "order 2, 2 columns, n = 20": (Symmetric(2), 20),
-    "order 2, 2 columns, n = 2,500": (Symmetric(2), 2500),
-    "order 13, 13 columns, n = 150": (Cyclic(13), 150),
-    "order 6, 60 columns, n = 700": (Symmetric(torch.arange(60).view(3, 20)), 700),
-    "order 8, 784 columns, n = 500": (SquareSymmetries(28), 500),
-    "order 5,040, 7 columns, n = 50": (Symmetric(7), 50),
+    "2, 2, 20": (Symmetric(2), 20),
+    "24, 4, 60": (Symmetric(4), 60),
+    "13, 13, 150": (Cyclic(13), 150),
+    "5,040, 7, 50": (Symmetric(7), 50),
+    "120, 15, 250": (Symmetric(torch.arange(15).view(5, 3)), 250),
+    "8, 784, 500": (SquareSymmetries(28), 500),
+    "6, 60, 700": (Symmetric(torch.arange(60).view(3, 20)), 700),
+    "2, 2, 2,500": (Symmetric(2), 2500),
+    "3, 3, 10,000": (Cyclic(3), 10_000),
 }
 
 
-def calls(kernel, x):
-    y, new = torch.sin(4 * x).sum(-1), torch.rand(32, 2, x.shape[1], dtype=x.dtype, requires_grad=True)
-    model = Model(x, y, kernel).to(x.dtype).eval()
-
-    def predict(points):
-        posterior = model(points)
-        return (posterior.mean + posterior.variance).sum()
-
-    return {
-        "Gram matrix": torch.no_grad()(lambda: kernel(x).to_dense()),
-        "training step": training_step(x, y, kernel),
-        "one prediction": torch.no_grad()(lambda: predict(new[0, :1])),
-        "32 pairs of predictions, with gradients": lambda: torch.autograd.grad(predict(new), new),
-    }
+def time_of(call):
+    call()  # compiles, and fills caches
+    return seconds(call, 0.25)
 
 
-rows = {}
-for name, (group, count) in SHAPES.items():
-    for dtype in (torch.float64, torch.float32):
-        x = torch.rand(count, len(group.columns), dtype=dtype, generator=torch.Generator().manual_seed(0))
-        ours, theirs = (calls(make(MaternKernel(2.5), group), x) for make in (ti.InvariantKernel, peer_kernel))
-        for use, call in ours.items():
-            # The peer joins the training inputs to each batch, which at this size takes many gigabytes.
-            if "32" in use and 32 * count * group.order * 2 * x.shape[1] > 1e9:
-                rows.setdefault(name, {}).setdefault(use, []).append("–")
-                continue
-            both = call, with_cholesky(theirs[use])
-            [warm_up() for warm_up in both]
-            mine, peer = (seconds(each, 0.25) for each in both)
-            rows.setdefault(name, {}).setdefault(use, []).append(f"{peer / mine:.1f}")
-print("| float64 / float32 |", " | ".join(ours), "|\n" + "|---" * 5 + "|")
-for name, row in rows.items():
-    print("|", name, "|", " | ".join(" / ".join(ratios) for ratios in row.values()), "|")
+def ratio(job, group, x):
+    y = torch.sin(4 * x).sum(-1) + 0.1 * torch.randn(len(x), dtype=x.dtype, generator=torch.Generator().manual_seed(1))
+    base = partial(fresh_base, x)
+    ours = time_of(job.ours(base(), group, x, y))
+    settings = gpytorch.settings
+    with settings.max_cholesky_size(10**9), settings.fast_pred_var(), settings.debug(False):
+        peer = time_of(job.peer(peer_kernel(base(), group), group, x, y))
+        if peer >= 2 * ours or not job.has_ceiling:
+            return f"{peer / ours:.1f}"
+        return f"{peer / ours:.1f} ({peer / time_of(job.peer(FreeKernel(base()), group, x, y)):.1f})"
+
+
+def fresh_base(x):
+    return MaternKernel(2.5).to(x.dtype).initialize(lengthscale=x.shape[1] ** 0.5 / 3)
+
+
+warnings.simplefilter("ignore")
+wanted_shape, wanted_job = (*sys.argv[1:], "", "")[:2]
+shapes = {name: shape for name, shape in SHAPES.items() if wanted_shape in name}
+print("| order, columns, points |", " | ".join(shapes), "|\n" + "|---" * (1 + len(shapes)) + "|")
+for name, job in JOBS.items():
+    for dtype in job.dtypes if wanted_job in name else ():
+        cells = []
+        for group, count in shapes.values():
+            x = torch.rand(count, len(group.columns), dtype=dtype, generator=torch.Generator().manual_seed(0))
+            cells.append(ratio(job, group, x) if count <= job.most_points else "–")
+        print("|", name + (", float32" if dtype == torch.float32 else ""), "|", " | ".join(cells), "|", flush=True)

@@ -3,13 +3,15 @@
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, reduce
-from typing import Any
+from typing import Any, Self, TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from ..groups.listing import Listing
+
+Changed = TypeVar("Changed")
 
 
 @dataclass(frozen=True, eq=False)
@@ -81,7 +83,7 @@ class Expression:
         nested = (member.tensors if isinstance(member, Expression) else [member] for member in self._members)
         return [tensor for tensors in nested for tensor in tensors]
 
-    def bind(self, tensors: Sequence[Tensor]) -> "Expression":
+    def bind(self, tensors: Sequence[Tensor]) -> Self:
         """The same kernel with other tensors, in the order of ``tensors``."""
         if all(new is old for new, old in zip(tensors, self.tensors, strict=True)):
             return self
@@ -92,7 +94,7 @@ class Expression:
 
         return self.rebuilt(rebind)
 
-    def rebuilt(self, change: Callable[[Any], Any]) -> "Expression":
+    def rebuilt(self, change: Callable[[Any], Any]) -> Self:
         """A copy in which ``change`` has replaced each tensor and each child."""
 
         def visit(value: Any) -> Any:
@@ -233,7 +235,7 @@ def select(columns: list[int] | None, x1: Tensor, x2: Tensor) -> tuple[Tensor, T
     return (x1, x2) if columns is None else on_both(lambda x: x[..., columns], x1, x2)
 
 
-def on_both(change: Callable[[Tensor], Tensor], x1: Tensor, x2: Tensor) -> tuple[Tensor, Tensor]:
+def on_both(change: Callable[[Tensor], Changed], x1: Tensor, x2: Tensor) -> tuple[Changed, Changed]:
     """Change both inputs, and keep them the same tensor if they were."""
     first = change(x1)
     return first, first if x2 is x1 else change(x2)

@@ -12,12 +12,11 @@ from gpytorch.distributions import MultivariateNormal
 from gpytorch.kernels import Kernel
 from torch import Tensor
 
-from ..averaging.expressions import broadcast
 from ..groups.group import Group, as_group
 from ..groups.listing import Listing
 from ..groups.sampled import SampledGroup
 from ..kernels import InvariantKernel, SoftInvariantKernel, tie_lengthscales
-from ..kernels.exact import exact_covariance
+from ..kernels.exact import prior_at
 from ..models.gp import as_tensor, check_finite
 from ..models.starting import column_spreads
 
@@ -70,11 +69,8 @@ class InvariantSingleTaskGP(SingleTaskGP):
     def _get_test_prior_mean_and_covariances(
         self, train_inputs: Sequence[Tensor], test_inputs: Sequence[Tensor], **kwargs: Any
     ) -> tuple[Any, ...]:
-        # GPyTorch would join the two, and so copy the training inputs for each batch of candidates.
         (train_x,), (x,) = train_inputs, test_inputs
-        prior, cross = (exact_covariance(self.covar_module, x, other) for other in (x, train_x))
-        batch = broadcast(cross.batch_shape, self.train_targets.shape[:-1])
-        return self.mean_module(x), prior, cross, batch, x.shape[-2:-1], MultivariateNormal
+        return *prior_at(self, x, x, train_x), MultivariateNormal
 
 
 def _act_unscaled(action: Any, scaling: AffineInputTransform, element: Any, x: Tensor) -> Tensor:

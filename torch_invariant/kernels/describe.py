@@ -92,7 +92,8 @@ def _describe(kernel: Kernel, x: Tensor, given: list[int] | None, selects: bool,
     if isinstance(kernel, WrappingKernel) and kind.forward is WrappingKernel.forward:
         if vars(kind).get("same_values"):  # looked through, so that the base's structure refers to our columns
             return kernel.batched(_describe(kernel.base_kernel, x, columns, True, params), x)
-        return Selected(columns, kernel.batched(kernel.expression(select(columns, x, x)[0], **params), x))
+        inner = kernel.batched(kernel.expression(select(columns, x, x)[0], **params), x)
+        return inner if columns is None else Selected(columns, inner)
 
     width = width if columns is None else len(columns)
     if kernel.ard_num_dims not in (None, width) and kind in _FORMS:

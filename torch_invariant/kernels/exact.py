@@ -5,7 +5,7 @@ from typing import Any
 from gpytorch.kernels import Kernel
 from torch import Tensor
 
-from ..averaging.expressions import Expression
+from ..averaging.expressions import Expression, broadcast
 from ..averaging.methods import unaveraged
 from .base import WrappingKernel, read_inputs
 from .describe import describe
@@ -36,6 +36,18 @@ def exact_covariance(kernel: Kernel, x1: Tensor, x2: Tensor) -> KernelMatrix:
     """What ``ExactKernel(kernel)(x1, x2)`` returns, for models that keep their kernel unwrapped."""
     x1, x2 = read_inputs(x1, x2, kernel)
     return KernelMatrix.of(_expression(kernel, x1, {}), x1, x2)
+
+
+def prior_at(model: Any, x: Tensor, images: Tensor, train_x: Tensor) -> tuple[Any, ...]:
+    """What ``ExactGP`` needs to predict at ``x``, with the kernel taken at ``images`` of it, but for a normal's class.
+
+    GPyTorch would join the two sets of points, and so copy the training inputs for each batch of new ones.
+    """
+    images, train_x = read_inputs(images, train_x, model.covar_module)
+    expression = _expression(model.covar_module, images, {})
+    prior, cross = (KernelMatrix.of(expression, images, other) for other in (images, train_x))
+    batch = broadcast(cross.batch_shape, model.train_targets.shape[:-1])
+    return model.mean_module(x), prior, cross, batch, x.shape[-2:-1]
 
 
 def _expression(kernel: Kernel, x: Tensor, params: dict[str, Any]) -> Expression:

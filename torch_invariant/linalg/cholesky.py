@@ -175,5 +175,5 @@ class _InvQuadLogdet(torch.autograd.Function):
             outer = (weighted @ solution.mT).sum_to_size(matrix.shape)
             d_matrix = solver.inverse() * d_logdet[..., None, None] - outer
         else:
-            d_matrix = solver.inverse().mul_(d_logdet).addmm_(weighted, solution.mT, alpha=-1)
+            d_matrix = solver.inverse().addmm_(weighted, solution.mT, beta=d_logdet.item(), alpha=-1)
         return d_matrix, d_matrix.diagonal(dim1=-2, dim2=-1), 2 * weighted

@@ -1,7 +1,8 @@
 """A model's trainable parameters as one vector, on scales that suit an optimiser."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 import torch
@@ -22,7 +23,7 @@ class _Coordinate:
     constraint: Interval | None
     unit: Tensor | float
 
-    @property
+    @cached_property
     def logarithmic(self) -> bool:
         bounds = self.constraint
         return bounds is not None and bool(bounds.lower_bound.isfinite().all() and bounds.upper_bound.isinf().all())
@@ -61,17 +62,19 @@ class Coordinates:
         """Shape (2, size): the least and the greatest value of each coordinate."""
         return torch.cat([part.limits() for part in self._parts], dim=1).numpy(force=True)
 
-    def write(self, vector: np.ndarray) -> None:
-        with torch.no_grad():
-            for part, position in zip(self._parts, self._split(vector), strict=True):
-                part.parameter.copy_(part.raw(position))
-
-    def gradient(self, vector: np.ndarray, loss: Tensor) -> np.ndarray:
-        """The gradient of a loss that was computed after ``write(vector)``. No ``.grad`` is touched."""
-        in_raw = torch.autograd.grad(loss, self.parameters, materialize_grads=True)
+    def write(self, vector: np.ndarray) -> Callable[[Tensor], np.ndarray]:
+        """Returns the way from a loss at these values to its gradient, which touches no ``.grad``."""
         positions = [position.requires_grad_() for position in self._split(vector)]
         raws = [part.raw(position) for part, position in zip(self._parts, positions, strict=True)]
-        return _flat(list(torch.autograd.grad(raws, positions, [gradient.double() for gradient in in_raw])))
+        with torch.no_grad():
+            for parameter, raw in zip(self.parameters, raws, strict=True):
+                parameter.copy_(raw)
+
+        def gradient(loss: Tensor) -> np.ndarray:
+            in_raw = torch.autograd.grad(loss, self.parameters, materialize_grads=True)
+            return _flat(list(torch.autograd.grad(raws, positions, [part.double() for part in in_raw])))
+
+        return gradient
 
     def _split(self, vector: np.ndarray) -> list[Tensor]:
         pieces = torch.tensor(vector, device="cpu").split([parameter.numel() for parameter in self.parameters])

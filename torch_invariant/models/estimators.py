@@ -266,7 +266,9 @@ class KernelRidge(_Regressor):
 def _moments(model: InvariantGP | SparseGP, x: Tensor, with_std: bool) -> Tensor:
     if isinstance(model, SparseGP):
         return torch.stack([model(x), (model.variance(x) + model.alpha).sqrt()] if with_std else [model(x)], dim=-1)
-    posterior = model.eval()(x[None])  # as a batch, or GPyTorch warns when x is the training data
+    posterior = (model.eval() if model.training else model)(
+        x[None]
+    )  # as a batch, or GPyTorch warns when x is the training data
     rows = [posterior.mean, (posterior.variance + model.likelihood.noise).sqrt()] if with_std else [posterior.mean]
     return torch.cat(rows).T
 

@@ -167,11 +167,11 @@ class _Objective:
 
     def _evaluate(self, position: np.ndarray, run: _Run) -> tuple[float, np.ndarray]:
         self.evaluations += 1
-        self.coordinates.write(position)
+        gradient_of = self.coordinates.write(position)
         try:
             with warnings.catch_warnings(action="ignore", category=NumericalWarning):  # it is only a trial
                 loss = self.loss()
-            value, gradient = loss.item(), self.coordinates.gradient(position, loss)
+            value, gradient = loss.item(), gradient_of(loss)
             if not np.isfinite(value) or not np.isfinite(gradient).all():
                 raise NanError("The likelihood or its gradient is not finite. Check the kernel and its priors.")
         except (NanError, NotPSDError, ValueError):

@@ -14,11 +14,10 @@ from gpytorch.means import ConstantMean
 from gpytorch.models import ExactGP
 from torch import Tensor
 
-from ..averaging.expressions import broadcast
 from ..groups.canonical import canonical
 from ..groups.group import Group, as_group
 from ..kernels import InvariantKernel, SoftInvariantKernel
-from ..kernels.exact import exact_covariance
+from ..kernels.exact import exact_covariance, prior_at
 from ..solvers import Exact, Nystrom, SolveResult, read_solver
 from .starting import column_spreads, default_kernel, on_log_scale, start_lengthscales, target_spread
 
@@ -122,15 +121,12 @@ class InvariantGP(ExactGP):
     def _get_test_prior_mean_and_covariances(
         self, train_inputs: Sequence[Tensor], test_inputs: Sequence[Tensor], **kwargs: Any
     ) -> tuple[Any, ...]:
-        # GPyTorch would join the two, and so copy the training inputs for each batch of test points.
         (train_x,), (x,) = train_inputs, test_inputs
         self.prediction_strategy.solver = self.solver  # type: ignore[attr-defined]
         kernel = getattr(self.covar_module, "base_kernel", None)  # the user may have replaced it
         invariant = type(kernel) is InvariantKernel and kernel.active_dims is None
         images = canonical(self.group.on(x.shape[-1]), x) if invariant else x
-        prior, cross = (exact_covariance(self.covar_module, images, other) for other in (images, train_x))
-        batch = broadcast(cross.batch_shape, self.train_targets.shape[:-1])
-        return self.mean_module(x), prior, cross, batch, x.shape[-2:-1], Normal
+        return *prior_at(self, x, images, train_x), Normal
 
     def _apply(self, fn: Callable[[Tensor], Tensor], *_: Any) -> "InvariantGP":
         self.prediction_strategy = self._predicted_at = None

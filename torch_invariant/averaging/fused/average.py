@@ -1,5 +1,6 @@
 """The fused sum as an expression, with its gradients."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any
@@ -8,18 +9,20 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..expressions import batch_of
+from ..expressions import batch_of, on_both
 from ..leaves import Profiled
 from ..pieces import add_up_gradients
-from ..shortcut import is_fusable
+from ..shortcut import Shortcut, is_fusable
 from ..tiled import TERM_WIDTH, TiledAverage
 
 if TYPE_CHECKING:
+    from .compiling import Array
     from .launch import FusedSum
 
 MAX_FUSED_TERMS = 1e12
 _FEW_POINTS = 64
 _WORTH_KEEPING = 8  # terms in an entry, from which keeping the derivative beats a second pass
+_SMALL = 1 << 18  # entries, up to which it always does
 
 
 @dataclass(frozen=True, eq=False)
@@ -38,6 +41,13 @@ class FusedAverage(TiledAverage):
         if x2.shape[-2] < min(x1.shape[-2], _FEW_POINTS):  # x2 fills the lanes
             return self.transposed().dense(x2, x1).mT.contiguous()
         return _Fused.apply(self, torch.is_grad_enabled(), x1, x2, *self.tensors)
+
+    def diagonal(self, x1: Tensor, x2: Tensor) -> Tensor:
+        if self.inner.profile.reads_norms or not x1.numel() or not x2.numel():
+            return super().diagonal(x1, x2)
+        if x1.dim() > 2 and x1.shape == x2.shape and not self.batch_shape:  # to fill the lanes
+            return self.diagonal(*on_both(lambda x: x.flatten(0, -2), x1, x2)).unflatten(0, x1.shape[:-1])
+        return _Diagonal(self)(x1, x2, *self.tensors)
 
     @cached_property
     def cost(self) -> float:
@@ -60,19 +70,47 @@ class FusedAverage(TiledAverage):
         batch, listing, leaf = batch_of(self, x1, x2), self.left.listing, self.inner
         columns = np.arange(listing.width) if leaf.structure.columns is None else np.array(leaf.structure.columns)
 
-        def flat(tensor: Tensor, *shape: int) -> np.ndarray:
-            array = np.broadcast_to(tensor.numpy(force=True), (*batch, *shape))
-            return np.array(array, order="C").reshape(-1, *shape)
+        def flat(tensor: Tensor, width: int = 0) -> np.ndarray:
+            values, shape = tensor.numpy(force=True), (tensor.shape[-2], width or tensor.shape[-1])
+            array = np.empty((*batch, *shape), values.dtype)
+            array[...] = values
+            return array.reshape(-1, *shape)
 
-        x, y = (flat(r, *r.shape[-2:]) for r in (listing.readings(x1), listing.readings(x2)))
+        x, y = on_both(lambda x: flat(listing.readings(x)), x1, x2)
         # Rows are gathered as they are needed, while each image of the columns has to be packed.
         left, right = (self.right, self.left) if self.symmetric else (self.left, self.right)
-        weights, theta, scale = (
-            flat(leaf.weights, 1, len(columns)),
-            flat(leaf.theta, *leaf.theta.shape[-2:]),
-            flat(leaf.scale, 1, 1),
-        )
+        weights, theta, scale = flat(leaf.weights, len(columns)), flat(leaf.theta), flat(leaf.scale)
         return FusedSum(leaf.profile, left, right, columns, x, y, weights[:, 0], theta[:, 0], scale.ravel(), triangle)
+
+    def as_tensors(
+        self, batch: torch.Size, d_readings: Sequence["Array"], d_parameters: Sequence["Array"]
+    ) -> list[Tensor]:
+        """Gradients from the loops, as those of the points and then of ``tensors``."""
+        points = (self.left.listing.readings_backward(torch.from_numpy(part)) for part in d_readings)
+        return [
+            *(part.reshape(*batch, *part.shape[1:]) for part in points),
+            *(torch.from_numpy(part.reshape(*batch, 1, -1)).to(self.inner.scale.dtype) for part in d_parameters),
+        ]
+
+
+@dataclass(frozen=True)
+class _Diagonal(Shortcut):
+    """Takes both inputs, and then the average's tensors."""
+
+    average: FusedAverage
+
+    def plain(self, *tensors: Tensor) -> Tensor:
+        return TiledAverage.diagonal(self.average.bind(tensors[2:]), *tensors[:2])
+
+    def forward(self, *tensors: Tensor) -> Tensor:
+        x1, x2 = tensors[:2]
+        values = self.average.problem(x1, x2, False).diagonal()
+        return torch.from_numpy(values.reshape(*batch_of(self.average, x1, x2), -1).copy())
+
+    def backward(self, upstream: Tensor, needs: Sequence[bool], *tensors: Tensor) -> list[Tensor]:
+        problem = self.average.problem(tensors[0], tensors[1], False)
+        gradients = problem.diagonal_gradients(upstream.numpy(force=True).reshape(-1, upstream.shape[-1]))
+        return self.average.as_tensors(upstream.shape[:-1], gradients[:2], gradients[2:])
 
 
 class _Fused(torch.autograd.Function):
@@ -85,7 +123,7 @@ class _Fused(torch.autograd.Function):
         keep = (
             with_grad
             and average.may_keep_derivative
-            and average.terms >= _WORTH_KEEPING
+            and (average.terms >= _WORTH_KEEPING or x1.shape[:-1].numel() * x2.shape[-2] <= _SMALL)
             and needs_weights
             and weights.shape[-1] == 1
             and not (needs_theta or any(others))
@@ -105,17 +143,16 @@ class _Fused(torch.autograd.Function):
             pieces = partial(average.dense_pieces, x1, x1 if ctx.triangle else x2)
             return None, None, *add_up_gradients(pieces, (x1, x2, weights, theta, scale), needs, [upstream])
         if kept:
-            upstream = upstream.flatten(-2)[..., None, :]
-            d_scale, d_weights = (upstream @ matrix.flatten(-2)[..., None] for matrix in kept)
+            inner = torch.dot if upstream.dim() == 2 else torch.linalg.vecdot  # the first needs no third matrix
+            d_scale, d_weights = (inner(upstream.flatten(-2), matrix.flatten(-2))[..., None, None] for matrix in kept)
             return None, None, None, None, d_weights / weights, None, d_scale / scale
 
         def by_columns(average: FusedAverage, x: Tensor, y: Tensor, gradient: Tensor, with_y: bool) -> list[Any]:
             triangle = ctx.triangle and not with_y
             flat = gradient.reshape(-1, *gradient.shape[-2:]).contiguous().numpy(force=True)
-            d_y, *d_parameters = map(torch.from_numpy, average.problem(x, y, triangle).gradients(flat, with_y))
-            batch, listing = upstream.shape[:-2], average.left.listing
-            d_points = listing.readings_backward(d_y).reshape(*batch, *y.shape[-2:]) if with_y else None
-            return [d_points, *(part.to(y.dtype).reshape(*batch, 1, -1) for part in d_parameters)]
+            d_y, *d_parameters = average.problem(x, y, triangle).gradients(flat, with_y)
+            gradients = average.as_tensors(upstream.shape[:-2], [d_y] if with_y else [], d_parameters)
+            return gradients if with_y else [None, *gradients]
 
         # The loop gives the gradient of the points in its lanes, so x1 takes a pass with the roles exchanged.
         d_x1 = d_x2 = None

@@ -28,11 +28,12 @@ def register_module(name: str) -> str:
     return _stamp([Path(str(module.__file__))])
 
 
-def cached_on_disk(function: Any, name: str) -> Callable[..., Any]:
+def cached_on_disk(function: Any, *traits: object) -> Callable[..., Any]:
+    """``traits`` tell apart the loops that one function makes."""
     # Numba names its cache files after the function, and notices edits to the function's own file only.
     folder = Path(__file__).parent
     sources = [folder.parent / "distances.py", folder.parent / "operations.py", *sorted(folder.glob("*.py"))]
-    function.__qualname__ = f"{name}_{_stamp(sources)}"
+    function.__qualname__ = "_".join(map(str, ("loop", *traits, _stamp(sources))))
     try:
         return numba.njit(function, nogil=True, cache=True, **OPTIONS)
     except RuntimeError:  # no folder is writable

@@ -149,6 +149,4 @@ def compiled(profile: Callable[..., Any], gives_slopes: bool, backward: bool, pr
                     _stage(steps, number, data, before, after, True)
                 _pull_back(given.rows[pair], given.columns[block], data, out.rows[pair], out.columns[block])
 
-    return cached_on_disk(
-        loop, f"shifts_{profile.__name__}_{'backward' if backward else 'forward'}_{precision}_{stamp}"
-    )
+    return cached_on_disk(loop, profile.__name__, backward, precision, stamp)

@@ -66,4 +66,4 @@ def _compiled(function: Callable[..., Any], gives_slopes: bool, arity: int, back
             else:
                 _write(outputs[0], at, function(*values[:arity], setting))
 
-    return cached_on_disk(loop, f"each_{function.__name__}_{'backward' if backward else 'forward'}_{precision}_{stamp}")
+    return cached_on_disk(loop, function.__name__, backward, precision, stamp)

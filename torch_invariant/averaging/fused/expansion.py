@@ -40,4 +40,4 @@ def compiled(profile: Callable[..., Any], curvature: Callable[..., Any]) -> Call
                 for k in range(width + 1):
                     out[first + i, k] = total(load(sums, i * (width + 1) + k))
 
-    return cached_on_disk(loop, f"expansion_{profile.__name__}_{stamp}")
+    return cached_on_disk(loop, profile.__name__, stamp)

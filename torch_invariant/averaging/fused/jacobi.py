@@ -82,4 +82,4 @@ def _compiled(backward: bool) -> Any:
                         total = total + load(values[k, at:], 0) * load(vectors, 4 * i + k) * load(vectors, 4 * j + k)
                     store(d_matrices[4 * i + j, at:], 0, total)
 
-    return cached_on_disk(loop, f"jacobi_{'backward' if backward else 'forward'}")
+    return cached_on_disk(loop, backward)

@@ -11,10 +11,11 @@ import numpy as np
 
 from ...groups.images import Images
 from ..profiles import Profile
-from . import panels, tables
+from ..tiled import TERM_WIDTH
+from . import diagonal, panels, tables
 from .compiling import Array
 from .lanes import lane_count
-from .threads import divide, run_all
+from .threads import divide, run_all, run_over
 from .tiles import Problem, make_tile
 
 Bounds = tuple[int, int, int, int, int, int]
@@ -73,8 +74,40 @@ class FusedSum:
             for (b0, b1, _, _, c0, c1), y_part, parameters_part in self._run(problem, True, run_job):
                 d_y[b0:b1, c0:c1] += y_part
                 d_parameters[b0:b1] += parameters_part
-        d_weights, d_scale, d_theta = np.split(d_parameters, [len(self.columns), len(self.columns) + 1], axis=1)
-        return d_y, d_weights, d_theta, d_scale / self._terms
+        return d_y, *self._split(d_parameters)
+
+    def diagonal(self) -> Array:
+        sums = self._in_blocks(0)
+        self._run_diagonal(sums, np.empty((0, 0, 0), sums.dtype), _UNUSED)
+        return sums.reshape(len(sums), -1)[:, : self.x.shape[1]]
+
+    def diagonal_gradients(self, upstream: Array) -> tuple[Array, Array, Array, Array, Array]:
+        """The gradients of ``x``, ``y``, the weights, ``theta`` and the scale."""
+        given, (_, rows, readings) = self._in_blocks(upstream), self.x.shape
+        batch, blocks, lanes = given.shape
+        d_points = np.zeros((batch * blocks, 2 * readings, lanes), given.dtype)
+        d_parameters = np.zeros((batch * blocks, len(self.columns) + 2))
+        self._run_diagonal(given, d_points, d_parameters)
+        both = d_points.mT.reshape(batch, -1, 2, readings)[:, :rows]
+        return both[:, :, 0], both[:, :, 1], *self._split(d_parameters.reshape(batch, blocks, -1).sum(1))
+
+    def _in_blocks(self, values: Array) -> Array:
+        """One value for each row, and 0 in the spare lanes."""
+        (batch, rows, _), lanes = self.x.shape, lane_count(self.x.dtype)
+        padded = np.zeros((batch, rows + -rows % lanes), self.x.dtype)
+        padded[:, :rows] = values
+        return padded.reshape(batch, -1, lanes)
+
+    def _run_diagonal(self, sums: Array, d_points: Array, d_parameters: Array) -> None:
+        loop = diagonal.compiled(self.profile.function, self.profile.radial, len(d_points) > 0, sums.dtype.char)
+        for problem in self._problems():
+            arguments = sums, problem, np.arange(self.x.shape[2]), d_points, d_parameters
+            work = self.x.shape[2] + _entry_work(problem, self.profile.cost)
+            run_over(loop, sums.size, work, arguments, diagonal.scratch_size(problem))
+
+    def _split(self, d_parameters: Array) -> tuple[Array, Array, Array]:
+        width = len(self.columns)
+        return d_parameters[:, :width], d_parameters[:, width + 1 :], d_parameters[:, width, None] / self._terms
 
     @property
     def _terms(self) -> int:
@@ -105,11 +138,15 @@ class FusedSum:
         return run_all(jobs, run_job, loops)
 
 
+def _entry_work(problem: Problem, cost: float) -> float:
+    return len(problem.left) * len(problem.right) * (cost + problem.left.shape[1] / TERM_WIDTH)
+
+
 def _plan(problem: Problem, cost: float) -> tuple[list[Bounds], int]:
     """Tiles that write to different entries, enough of them to share out evenly, and a number of threads."""
     batch, rows, columns = len(problem.x), problem.x.shape[1], problem.y.shape[1]
     lanes = lane_count(problem.x.dtype)
-    entry_work = len(problem.left) * len(problem.right) * (cost + problem.left.shape[1] / 40)
+    entry_work = _entry_work(problem, cost)
     work = batch * rows * max(columns, lanes) * entry_work / (2 if problem.symmetric else 1)
     threads, job_work = divide(work)
     entries = max(1, int(job_work / entry_work))

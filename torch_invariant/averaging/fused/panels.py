@@ -8,7 +8,6 @@ times faster, and go back to differences wherever a pair is so *near* that the p
 
 from collections.abc import Callable
 from functools import cache
-from itertools import accumulate
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,8 +16,8 @@ from numba.extending import register_jitable
 from ..distances import NARROW, NEAR
 from .compiling import INLINED, OPTIONS, Array, cached_on_disk, register_module
 from .duals import as_variables
-from .lanes import any_less, full, lane_count, load, store, total
-from .threads import aligned
+from .lanes import HAS_AVX512, any_less, full, load, store, total
+from .threads import carved
 from .tiles import Problem, Tile, add, clear, pack_columns, read_tile, unpack_columns, write_parameters, write_tile
 
 PANEL = 48
@@ -45,17 +44,25 @@ class Panel(NamedTuple):
 def make_panel(dtype: np.dtype, width: int, blocks: int) -> Panel:
     images, centred_images = np.empty((2, PANEL, width), dtype)
     image_norms, row_lengths = np.empty((2, PANEL), dtype)
-    counts = blocks * width, blocks, blocks, PANEL, PANEL, width
-    vectors = aligned(dtype, sum(counts), lane_count(dtype))
-    parts = (vectors[stop - count : stop] for count, stop in zip(counts, accumulate(counts), strict=True))
+    vectors = carved(dtype, blocks * width, blocks, blocks, PANEL, PANEL, width)
     owners, near, centre = np.empty(PANEL, np.int64), np.empty(PANEL, np.bool_), np.empty(width, dtype)
-    return Panel(images, centred_images, image_norms, row_lengths, owners, near, centre, *parts)
+    return Panel(images, centred_images, image_norms, row_lengths, owners, near, centre, *vectors)
 
 
 @register_jitable(**OPTIONS)
 def multiply(numbers: Array, rows: int, depth: int, vectors: Array, first: int, out: Array) -> None:
-    """``out[p] = sum over k of numbers[p, k] * vectors[first + k]``, three rows at a time in registers."""
-    for p0 in range(0, rows, 3):
+    """``out[p] = sum over k of numbers[p, k] * vectors[first + k]``, as many rows at a time as fit in registers."""
+    in_sixes = rows // 6 * 6 if HAS_AVX512 else 0
+    for p in range(0, in_sixes, 6):
+        sum0 = sum1 = sum2 = sum3 = sum4 = sum5 = full(out, 0.0)
+        for k in range(depth):
+            vector = load(vectors, first + k)
+            sum0, sum1 = sum0 + vector * numbers[p, k], sum1 + vector * numbers[p + 1, k]
+            sum2, sum3 = sum2 + vector * numbers[p + 2, k], sum3 + vector * numbers[p + 3, k]
+            sum4, sum5 = sum4 + vector * numbers[p + 4, k], sum5 + vector * numbers[p + 5, k]
+        for row, vector in enumerate((sum0, sum1, sum2, sum3, sum4, sum5)):
+            store(out, p + row, vector)
+    for p0 in range(in_sixes, rows, 3):
         p1, p2 = min(p0 + 1, rows - 1), min(p0 + 2, rows - 1)
         sum0 = sum1 = sum2 = full(out, 0.0)
         for k in range(depth):
@@ -287,4 +294,4 @@ def compiled(
                 if len(other):
                     write_tile(tile.stretches, other[b], bounds, scale, problem.symmetric)
 
-    return cached_on_disk(loop, f"{profile.__name__}_{'backward' if backward else 'forward'}_{precision}_{stamp}")
+    return cached_on_disk(loop, profile.__name__, backward, precision, stamp)

@@ -120,4 +120,4 @@ def _compiled(backward: bool) -> Any:
                 for term in range(count if backward else 0):
                     store(d_costs[factor, term // cells, term // m % m, term % m, at:], 0, load(d_own, term))
 
-    return cached_on_disk(loop, f"permanent_{'backward' if backward else 'forward'}")
+    return cached_on_disk(loop, backward)

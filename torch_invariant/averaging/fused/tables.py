@@ -15,8 +15,8 @@ from numba.extending import register_jitable
 from ..distances import NARROW
 from . import elementary  # noqa: F401  # defines the operations of profiles on lanes
 from .compiling import INLINED, Array, cached_on_disk, register_module
-from .lanes import full, lane_count, load, store
-from .threads import aligned
+from .lanes import full, load, store
+from .threads import carved
 from .tiles import Problem, Tile, add, clear, pack_columns, read_tile, unpack_columns, write_parameters, write_tile
 
 _MAX_CELLS = 160  # which fill the first cache
@@ -61,7 +61,7 @@ def _cells_of(entries: bytes, order: int, width: int) -> Cells | None:
 
 
 def make_table(dtype: np.dtype, cells: Cells) -> Table:
-    return Table(cells, *aligned(dtype, 2, len(cells.starts) - 1, lane_count(dtype)))
+    return Table(cells, *carved(dtype, *2 * [len(cells.starts) - 1]))
 
 
 @register_jitable(**INLINED)
@@ -146,4 +146,4 @@ def compiled(profile: Callable[..., Any], backward: bool, precision: str) -> Cal
                 if len(other):
                     write_tile(tile.stretches, other[b], bounds, scale, problem.symmetric)
 
-    return cached_on_disk(loop, f"table_{profile.__name__}_{'backward' if backward else 'forward'}_{precision}_{stamp}")
+    return cached_on_disk(loop, profile.__name__, backward, precision, stamp)

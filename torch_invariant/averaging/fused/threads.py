@@ -5,6 +5,7 @@ from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
+from itertools import accumulate
 from typing import Any, TypeVar
 
 import numpy as np
@@ -65,6 +66,12 @@ def run_over(loop: Callable[..., None], size: int, work_each: float, arguments: 
 def aligned(dtype: np.dtype, *shape: int) -> np.ndarray:
     """Empty memory from torch, which aligns it to cache lines."""
     return torch.empty(shape, dtype=torch.float64 if dtype.itemsize == 8 else torch.float32, device="cpu").numpy()
+
+
+def carved(dtype: np.dtype, *counts: int) -> list[np.ndarray]:
+    """Empty arrays with these numbers of vectors, from one allocation."""
+    vectors = aligned(dtype, sum(counts), lane_count(dtype))
+    return [vectors[stop - count : stop] for count, stop in zip(counts, accumulate(counts), strict=True)]
 
 
 @cache

@@ -16,8 +16,8 @@ import numpy as np
 from numba.extending import register_jitable
 
 from .compiling import INLINED, OPTIONS, Array
-from .lanes import full, lane_count, load, store, total
-from .threads import aligned
+from .lanes import full, load, store, total
+from .threads import carved
 
 
 class Problem(NamedTuple):
@@ -43,11 +43,9 @@ class Tile(NamedTuple):
 
 
 def make_tile(dtype: np.dtype, width: int, rows: int, blocks: int) -> Tile:
-    lanes = lane_count(dtype)
     # With an even number of blocks in a row, a column's entries would crowd into a few sets of the cache.
-    sums, stretches = aligned(dtype, 2, rows, (blocks | 1) * lanes)
-    columns, column_gradient, weight_gradient = aligned(dtype, 3, blocks * width, lanes)
-    return Tile(sums, stretches, columns, column_gradient, weight_gradient[:width])
+    sums, stretches, *others = carved(dtype, *2 * [rows * (blocks | 1)], *2 * [blocks * width], width)
+    return Tile(sums.reshape(rows, -1), stretches.reshape(rows, -1), *others)
 
 
 @register_jitable(**INLINED)
