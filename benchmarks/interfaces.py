@@ -8,9 +8,9 @@ import sys
 import warnings
 from functools import partial
 
-import gpytorch
 import torch
 from cases import peer_kernel
+from gpytorch import settings
 from gpytorch.kernels import MaternKernel
 from jobs import JOBS, FreeKernel
 from timing import seconds
@@ -38,9 +38,14 @@ def time_of(call):
 def ratio(job, group, x):
     y = torch.sin(4 * x).sum(-1) + 0.1 * torch.randn(len(x), dtype=x.dtype, generator=torch.Generator().manual_seed(1))
     base = partial(fresh_base, x)
-    ours = time_of(job.ours(base(), group, x, y))
-    settings = gpytorch.settings
-    with settings.max_cholesky_size(10**9), settings.fast_pred_var(), settings.debug(False):
+    # GPyTorch's quickest exact settings. Importing BoTorch has changed the defaults.
+    with (
+        settings.max_cholesky_size(10**9),
+        settings.fast_computations(),
+        settings.fast_pred_var(),
+        settings.debug(False),
+    ):
+        ours = time_of(job.ours(base(), group, x, y))
         peer = time_of(job.peer(peer_kernel(base(), group), group, x, y))
         if peer >= 2 * ours or not job.has_ceiling:
             return f"{peer / ours:.1f}"
@@ -60,5 +65,5 @@ for name, job in JOBS.items():
         cells = []
         for group, count in shapes.values():
             x = torch.rand(count, len(group.columns), dtype=dtype, generator=torch.Generator().manual_seed(0))
-            cells.append(ratio(job, group, x) if count <= job.most_points else "–")
+            cells.append(ratio(job, group, x) if count <= job.most_points and x.numel() <= job.most_numbers else "–")
         print("|", name + (", float32" if dtype == torch.float32 else ""), "|", " | ".join(cells), "|", flush=True)

@@ -5,6 +5,7 @@ Each function prepares a job and returns the call to time. The peer's programs w
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 import gpytorch
 import torch
@@ -29,6 +30,7 @@ class Job:
     """Takes an invariant kernel in place of the base."""
     dtypes: tuple = (torch.float64,)
     most_points: int = 10_000
+    most_numbers: int = 10**9
     has_ceiling: bool = True
 
 
@@ -167,11 +169,34 @@ def dimension_by_hand(kernel, group, x, y):
     return call
 
 
+def gram_matrix(make):
+    def prepare(base, group, x, y):
+        kernel = make(base, group)
+        return torch.no_grad()(lambda: kernel(x).to_dense())
+
+    return prepare
+
+
+def equivariant_by_hand(kernel, group, x, y):
+    matrices = group.orbit(torch.eye(x.shape[1], dtype=x.dtype)).mT / group.order
+
+    @torch.no_grad()
+    def call():
+        terms = kernel.base_kernel.forward(x, kernel.transformations(x))
+        return torch.einsum("gij,gab->iajb", terms, matrices).reshape(x.numel(), -1)
+
+    return call
+
+
 JOBS = {
     "Gram matrix": Job(
-        lambda base, group, x, y: torch.no_grad()(lambda kernel=ti.InvariantKernel(base, group): kernel(x).to_dense()),  # noqa: B008
-        lambda kernel, group, x, y: lambda: gram(kernel, group, x),
-        (torch.float64, torch.float32),
+        gram_matrix(ti.InvariantKernel), lambda k, g, x, y: lambda: gram(k, g, x), (torch.float64, torch.float32)
+    ),
+    "the same, equivariant": Job(
+        gram_matrix(partial(ti.EquivariantKernel, representation="vector")),
+        equivariant_by_hand,
+        most_numbers=5_000,
+        has_ceiling=False,
     ),
     "GPyTorch: training step": through_gpytorch(lambda k, g, x, y: training_step(x, y, k), most_points=2_500),
     "GPyTorch: one prediction": through_gpytorch(posterior(1), most_points=2_500),

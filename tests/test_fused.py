@@ -17,11 +17,12 @@ from oracle import (
     methods,
     perturbed,
     points,
+    rotation,
 )
 
-from torch_invariant import InvariantKernel, groups
+from torch_invariant import InvariantKernel, groups, tie_lengthscales
 from torch_invariant.averaging.distances import NARROW
-from torch_invariant.averaging.fused import launch, threads
+from torch_invariant.averaging.fused import launch, tables, threads
 from torch_invariant.averaging.fused.lanes import lane_count
 from torch_invariant.averaging.fused.panels import PANEL
 
@@ -46,6 +47,11 @@ def check(kernel, x1, x2):
         b = a if gram else x2.detach().requires_grad_(second)
         leaves = [leaf for leaf in (a, b, *kernel.parameters()) if leaf.requires_grad]
         assert_same_gradients(kernel(a, b), double_sum(kernel.base_kernel, kernel.group, a, b), leaves)
+    rows = min(x1.shape[-2], x2.shape[-2])
+    a = x1[..., :rows, :].detach().requires_grad_()
+    b = a if gram else x2[..., :rows, :].detach().requires_grad_()
+    diagonal = double_sum(kernel.base_kernel, kernel.group, a, b).diagonal(dim1=-2, dim2=-1)
+    assert_same_gradients(kernel(a, b, diag=True), diagonal, [a, b, *kernel.parameters()])
 
 
 @each_profile
@@ -115,6 +121,40 @@ def test_sums_cut_into_many_jobs_and_tables(monkeypatch, width, ard):
     check(kernel, x, points(2, 5, width))
     first, second = (torch.autograd.grad(kernel(x).to_dense().sum(), kernel.parameters()) for _ in range(2))
     assert all(map(torch.equal, first, second))
+
+
+TABLED = {
+    "columns": (groups.Symmetric(4), 4, 4, 16),
+    "blocks and fixed columns": (groups.Symmetric([[0, 5], [1, 6], [8, 2], [3, 9]]), 11, 5, 17),
+    "flips": (groups.SignedPermutations(3), 3, 3, 18),
+    "turns": (groups.from_matrices([rotation(5)]) * groups.Symmetric([2, 3, 4]), 5, 4, 14),
+}
+
+
+@pytest.mark.parametrize(("group", "width", "bundles", "cells"), TABLED.values(), ids=TABLED)
+@pytest.mark.parametrize(("profile", "ard"), [("matern12", False), ("rq", False), ("matern52", True)])
+def test_tables_of_shared_differences(group, width, bundles, cells, profile, ard):
+    found = tables.cells_of(group.on(width).elements(0, group.order))
+    assert (found.of_elements.shape[1], len(found.starts) - 1) == (bundles, cells)
+    kernel, x = make(profile, width, ard, group), points(4 if ard else LANES + 2, width)
+    check(kernel, x, x)
+    check(kernel, x[:3], points(2, LANES + 1, width)[:, : 5 if ard else None])
+
+
+def test_a_table_in_many_jobs_and_runs_of_elements(monkeypatch):
+    monkeypatch.setattr(threads, "_WORTH_THREADS", 0)
+    monkeypatch.setattr(threads, "_MAX_JOB", 3000)
+    monkeypatch.setattr(launch, "_MAX_TABLE", 5 * 50)
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 3)
+    kernel, x = make("matern52", 5, group=groups.from_permutations([[1, 0, 2, 3, 4], [1, 2, 3, 4, 0]])), points(35, 5)
+    check(kernel, x, x)
+
+
+def test_lengthscales_that_are_all_tied_act_as_one():
+    base = perturbed(tie_lengthscales(gk.MaternKernel(ard_num_dims=4), groups.Symmetric(4)))
+    kernel, x = InvariantKernel(base, groups.Symmetric(4)), points(9, 4)
+    assert kernel.expression(x).inner.weights.shape == (1, 1)
+    check(kernel, x, x)
 
 
 def test_a_batch_of_lengthscales_keeps_its_derivatives():

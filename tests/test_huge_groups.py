@@ -233,11 +233,23 @@ def test_s10_cuts_the_error_to_under_a_third():
     assert errors[0] < errors[1] / 3
 
 
-@pytest.mark.parametrize("group", [SignedPermutations(10), SignFlips(100)], ids=["signed", "flips"])
-def test_signed_groups_fit_and_predict(group):
-    x, target = points(140, len(group.columns)) * 2 - 1, lambda x: x.square().sum(-1)
-    x[:, 10:] /= 10  # 40 points cannot teach a function of 100 equally important columns
-    assert error_of(ti.GPRegressor(group), target, x, 40) < target(x).std() / 3
+@pytest.mark.parametrize(
+    ("model", "n"),
+    [(ti.GPRegressor(SignedPermutations(10)), 40), (ti.GPRegressor(SignFlips(100), gk.RBFKernel()), 120)],
+    ids=["signed", "flips"],
+)
+def test_signed_groups_fit_and_predict(model, n):
+    x, target = points(n + 100, len(model.group.columns)) * 2 - 1, lambda x: x.square().sum(-1)
+    assert error_of(model, target, x, n) < target(x).std() / 3
+
+
+def test_normalising_an_average_below_the_range_of_the_precision():
+    x, base = 2 + points(3, 200).float() / 20, gk.RBFKernel()
+    single, double = (ti.InvariantKernel(base, SignFlips(200), normalize=True)(rows) for rows in (x, x.double()))
+    assert_close(single, double.to_dense(), 1e-6)
+    assert_close(single, plain(base.double(), x.double(), x.double()), 1e-4)  # every other image is far away
+    with pytest.raises(ValueError, match="too small to normalise"):
+        ti.InvariantKernel(base, SignFlips(600), normalize=True)(x.repeat(1, 3)).to_dense()
 
 
 def test_a_fit_starts_well_where_the_average_is_a_billion_times_smaller():

@@ -37,6 +37,12 @@ def test_it_learns_and_knows_its_error(field):
     assert np.mean(np.abs(found_energies - energies) < 3 * energy_spreads) > 0.7
 
 
+def test_error_bars_from_few_frames_are_not_fooled_by_the_fit():
+    coords, _, forces = simulate(50, seed=99)
+    _, found, _, spreads = molecules.ForceField(CHARGES).fit(*simulate(6, seed=1)).predict(coords, return_std=True)
+    assert np.mean(np.abs(found - forces) < 3 * spreads) > 0.7
+
+
 def test_forces_are_minus_the_gradient_and_follow_rigid_motions_and_permutations(field):
     # So smooth a toy ends at a scale near 1e12, which leaves its energies with a rounding error near 1e-4.
     (frame,), turn, order = simulate(1, seed=2)[0], -Rotation.from_rotvec([1, 2, 3]).as_matrix(), [0, 3, 2, 1, 4]
@@ -53,8 +59,12 @@ def test_saving_and_refitting_with_the_same_hyperparameters(field, tmp_path):
     coords = simulate(3, seed=3)[0]
     ti.save(field, tmp_path / "field")
     for other in (ti.load(tmp_path / "field"), molecules.ForceField(CHARGES).fit(*simulate(25), like=field)):
-        for found, expected in zip(other.predict(coords, True), field.predict(coords, True), strict=True):
-            np.testing.assert_allclose(found, expected, atol=1e-6)
+        factors = 1, 1, *np.divide(field.calibration_, other.calibration_)  # a new fit scales its own error bars
+        for found, factor, expected in zip(
+            other.predict(coords, True), factors, field.predict(coords, True), strict=True
+        ):
+            np.testing.assert_allclose(found * factor, expected, atol=1e-6)
+    assert ti.load(tmp_path / "field").calibration_ == field.calibration_
 
 
 def test_bad_frames_are_refused(field):

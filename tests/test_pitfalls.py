@@ -23,7 +23,7 @@ from oracle import (
 )
 
 from torch_invariant import ExactKernel, InvariantKernel, ResidualKernel, groups
-from torch_invariant.averaging.fused.average import FusedAverage
+from torch_invariant.averaging.fused.launch import FusedSum
 
 SWAP, FLIP = groups.Symmetric(2), groups.SignFlips(1)
 
@@ -204,14 +204,14 @@ def test_a_linear_base_predicts():
 @pytest.mark.parametrize("wrap", [lambda kernel: kernel, gk.ScaleKernel])
 @pytest.mark.parametrize("shape", [(150_000, 2), (30_000, 5, 2)])
 def test_prediction_takes_memory_linear_in_the_test_points(monkeypatch, wrap, shape):
-    sizes, problem = [], FusedAverage.problem
+    sizes, values = [], FusedSum.values
 
-    def recorded(self, x1, x2, triangle):
-        sizes.append(x1.shape[:-1].numel() * x2.shape[-2])
+    def recorded(self, with_stretch):
+        sizes.append(self.x[..., 0].size * self.y.shape[1])
         assert sizes[-1] <= 3_000_000
-        return problem(self, x1, x2, triangle)
+        return values(self, with_stretch)
 
-    monkeypatch.setattr(FusedAverage, "problem", recorded)
+    monkeypatch.setattr(FusedSum, "values", recorded)
     model, new = OwnGP(points(30, 2), points(30), wrap(InvariantKernel(gk.RBFKernel(), SWAP))).eval(), points(*shape)
     with torch.no_grad():
         whole, part = model(new), model(new[-3:])

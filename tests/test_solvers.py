@@ -1,4 +1,5 @@
 import tracemalloc
+from functools import partial
 
 import gpytorch
 import numpy as np
@@ -112,7 +113,7 @@ def test_auto_fits_hyperparameters_on_a_subset_and_solves_for_all(estimator):
 
 def test_the_sparse_gp_is_titsias_posterior(monkeypatch):
     monkeypatch.setattr(nystrom, "_RUN_ENTRIES", 1000)
-    monkeypatch.setattr(estimators, "_RUN", 7)
+    monkeypatch.setattr(estimators, "in_runs", partial(estimators.in_runs, length=7))
     model = ti.GPRegressor(S3, gk.MaternKernel(1.5), solver=Nystrom(15)).fit(X, Y)
     sparse, (x, y, new) = model.model_, map(torch.tensor, (X, Y, NEW))
     mm, mn, ms, ss = (

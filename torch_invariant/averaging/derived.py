@@ -7,10 +7,14 @@ from torch import Tensor
 
 from ..groups.action import MAX_ORDER
 from ..groups.listing import Listing
-from .expressions import Average, Expression, Sum, batch_of
+from .closed.gaussian import GaussianAverage
+from .expressions import Average, Expression, Sum, batch_of, on_both
 from .leaves import Form, Opaque, Profiled
 from .methods import average
 from .operations import inverse, root
+from .pieces import needs_plain_torch
+
+_LEAST_VARIANCE = 1e-130  # the closed forms drop terms from 1e-150 down
 
 
 def residual(kernel: Expression, listing: Listing, like: Tensor, declared: bool = False) -> Expression:
@@ -72,6 +76,8 @@ class Normalized(Average):
     """Of the base's variance, below which the average is taken to have cancelled."""
 
     def dense(self, x1: Tensor, x2: Tensor) -> Tensor:
+        if x1.dtype == torch.float32 and self._may_underflow:
+            return self._doubled.dense(*on_both(Tensor.double, x1, x2)).float()
         matrix = self.inner.dense(x1, x2)
         if x2 is x1:
             rows = columns = self._factor(x1, matrix.diagonal(dim1=-2, dim2=-1))
@@ -89,14 +95,34 @@ class Normalized(Average):
         if x2 is x1 and not self.least_share:  # the zeros keep it in the graph
             zeros = sum((tensor * 0).sum() for tensor in self.tensors if tensor.requires_grad) + 0 * x1[..., 0]
             return (zeros + 1).expand(*batch_of(self, x1, x1), -1)
+        if x1.dtype == torch.float32 and self._may_underflow:
+            return self._doubled.diagonal(*on_both(Tensor.double, x1, x2)).float()
         values = self.inner.diagonal(x1, x2)
         if x2 is x1:
             return values * self._factor(x1, values).square()
         return values * self._factor(x1, self.inner.diagonal(x1, x1)) * self._factor(x2, self.inner.diagonal(x2, x2))
 
+    @property
+    def _may_underflow(self) -> bool:
+        """Only over a group that is too large to sum."""
+        return any(isinstance(part, GaussianAverage) for part in self.inner.walk())
+
+    @property
+    def _doubled(self) -> "Normalized":
+        return self.bind([tensor.double() for tensor in self.tensors])
+
     def _factor(self, x: Tensor, variances: Tensor) -> Tensor:
         with torch.no_grad():
-            rounding = self.least_share and min(8 * torch.finfo(x.dtype).eps, self.least_share) * self.base.diagonal(
-                x, x
-            )
+            share = min(8 * torch.finfo(x.dtype).eps, self.least_share)
+            rounding = share * self.base.diagonal(x, x) if share else 0
+            if self._may_underflow and not needs_plain_torch():
+                self._check_range(x, variances)
         return inverse(root(torch.where(variances <= rounding, 0, variances)))
+
+    def _check_range(self, x: Tensor, variances: Tensor) -> None:
+        lost = variances < _LEAST_VARIANCE
+        if not self.least_share and lost.any() and (lost & (self.base.diagonal(x, x) > _LEAST_VARIANCE)).any():
+            raise ValueError(
+                f"The average over this group leaves a variance below {_LEAST_VARIANCE:g}, which is too small to "
+                "normalise. Lengthen the lengthscale, or use a subgroup."
+            )

@@ -25,7 +25,7 @@ from .quadrature import Quadrature
 from .tiled import TiledAverage
 
 _CHEAP = 100  # below this cost, no other method repays its set-up
-_COMMUTES = "the base commutes with the group"
+COMMUTES = "the base commutes with the group"
 
 
 def average(
@@ -55,6 +55,10 @@ def average(
         offers += [offer for method in _METHODS for offer in method(task) if offer.cost < torch.inf]
     if not offers:
         raise listing.refusal(obstacle or "no closed form is known for this base and group")
+    return _cheapest(offers)
+
+
+def _cheapest(offers: list[Expression]) -> Expression:
     return min(offers, key=lambda offer: offer.cost)
 
 
@@ -99,7 +103,7 @@ class _Task:
 
     @property
     def reason(self) -> str:
-        return "the base is declared to commute" if self.declared and self.obstacle else self.obstacle or _COMMUTES
+        return "the base is declared to commute" if self.declared and self.obstacle else self.obstacle or COMMUTES
 
     def over(self, listing: Listing) -> "_Task":
         return replace(self, listing=listing, obstacle=self.kernel.obstacle(listing))

@@ -18,7 +18,7 @@ from .profiles import Profile
 
 _ERROR = 5e-10  # for each of the step and the two tails
 _LEAST_LOG = -60.0  # further nodes would tell apart only distances below 1e-13, or above 1e13, lengthscales
-_MATERN = {profiles.matern12: 0.5, profiles.matern32: 1.5, profiles.matern52: 2.5}
+_MATERN = {function: nu for nu, function in profiles.MATERN.items()}
 
 
 @dataclass(frozen=True, eq=False)

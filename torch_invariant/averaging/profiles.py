@@ -52,6 +52,9 @@ def matern52(s: Values, theta: Values, setting: int) -> Evaluation:
     return (1.0 + r + (5 / 3) * s) * tail, (-5 / 6) * (1.0 + r) * tail, 0.0
 
 
+MATERN = {0.5: matern12, 1.5: matern32, 2.5: matern52}
+
+
 def rational_quadratic(s: Values, theta: Values, setting: int) -> Evaluation:
     u = s * (0.5 / theta)
     logarithm = log1p(u)

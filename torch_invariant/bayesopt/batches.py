@@ -10,7 +10,7 @@ from gpytorch.kernels import RBFKernel
 from torch import Tensor
 
 from ..kernels import InvariantKernel
-from ..models.gp import as_tensor
+from ..models.reading import as_tensor
 from .model import InvariantSingleTaskGP
 
 _SAME = 1e-6  # one less the correlation of two points that are about 1e-4 of the box apart, at the lengthscale below

@@ -17,7 +17,7 @@ from ..groups.listing import Listing
 from ..groups.sampled import SampledGroup
 from ..kernels import InvariantKernel, SoftInvariantKernel, tie_lengthscales
 from ..kernels.exact import prior_at
-from ..models.gp import as_tensor, check_finite
+from ..models.reading import as_tensor, check_finite
 from ..models.starting import column_spreads
 
 # Where each parameter has its outputs, for subset_output.

@@ -18,9 +18,8 @@ from ..groups.columns import is_count
 from ..groups.group import Group, as_group
 from ..kernels import ExactKernel, InvariantKernel, SoftInvariantKernel
 from ..models.estimators import GPRegressor, KernelRidge
-from ..models.gp import read_points
 from ..models.nystrom import SparseGP
-from ..models.reading import check_columns, read_sample
+from ..models.reading import check_columns, read_points, read_sample
 from ..models.ridge import RidgePredictor
 from ..models.starting import forget_lengthscales, with_scale
 from .parts import Parts, blend

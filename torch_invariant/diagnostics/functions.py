@@ -14,8 +14,7 @@ from ..linalg.choice import prepare
 from ..linalg.cholesky import Cholesky
 from ..linalg.exact import ExactDense
 from ..models.estimators import KernelRidge
-from ..models.gp import read_points
-from ..models.reading import read_sample
+from ..models.reading import read_points, read_sample
 from .fitted import Fitted, read_model, read_new_points
 from .parts import Parts, blend, kernel_parts, matrix, row_blocks
 from .samples import symmetrized

@@ -11,8 +11,7 @@ from torch import Tensor
 from ..averaging.expressions import Expression
 from ..groups.group import Group
 from ..linalg.memory import check_memory
-from ..models.gp import read_points
-from ..models.reading import read_count, read_number, read_sample
+from ..models.reading import read_count, read_number, read_points, read_sample
 from .parts import Parts, kernel_parts, matrix, row_blocks
 from .samples import some_rows, symmetrized
 

@@ -65,11 +65,8 @@ class ExpressionKernel(Kernel):
             if diag:
                 raise
             # Raising inside GPyTorch's lazy evaluation would erase the calling kernel's active_dims.
-            return KernelMatrix.of(
-                _Refused(error, x1.new_ones(*self.batch_shape, 1, 1), self.num_outputs_per_input(x1, x2)),
-                x1,
-                x2,
-            )
+            ones, outputs = x1.new_ones(*self.batch_shape, 1, 1), self.num_outputs_per_input(x1, x2)
+            return KernelMatrix.of(_Refused(error, ones, outputs), x1, x2)
 
     def batched(self, expression: Expression, x: Tensor) -> Expression:
         """The expression, repeated over this kernel's own ``batch_shape``."""
@@ -156,6 +153,12 @@ def read_inputs(x1: Any, x2: Any, kernel: Kernel) -> tuple[Tensor, Tensor]:
         raise ValueError(f"x1 and x2 must be equally wide; found {x1.shape[-1]} and {x2.shape[-1]} columns.")
     dtype = torch.promote_types(x1.dtype, x2.dtype)
     return on_both(lambda x: x.to(dtype), x1, x2)
+
+
+def check_width(kernel: Kernel, x: Tensor, columns: list[int] | None) -> None:
+    width = x.shape[-1] if columns is None else len(columns)
+    if kernel.ard_num_dims not in (None, width):
+        raise ValueError(f"{type(kernel).__name__} has ard_num_dims={kernel.ard_num_dims}, but reads {width} columns.")
 
 
 def active_columns(kernel: Kernel, width: int) -> list[int] | None:

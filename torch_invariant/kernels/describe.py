@@ -4,7 +4,7 @@ import math
 import threading
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from gpytorch import kernels, settings
@@ -16,37 +16,38 @@ from ..averaging import profiles
 from ..averaging.expressions import Constant, Expression, Product, Selected, Sum, select
 from ..averaging.leaves import Form, Opaque, Profiled, Structure
 from ..averaging.profiles import Profile
-from .base import LeafKernel, WrappingKernel, active_columns
+from .base import LeafKernel, WrappingKernel, active_columns, check_width
 from .tying import ties
 
-_FORMS = {
-    kernels.RBFKernel: Form.RADIAL,
-    kernels.MaternKernel: Form.RADIAL,
-    kernels.RQKernel: Form.RADIAL,
-    kernels.PiecewisePolynomialKernel: Form.RADIAL,
-    kernels.CosineKernel: Form.RADIAL,
-    kernels.LinearKernel: Form.DOT,
-    kernels.PolynomialKernel: Form.DOT,
-    kernels.PeriodicKernel: Form.PER_COLUMN,
-}
-_MATERN = {0.5: profiles.matern12, 1.5: profiles.matern32, 2.5: profiles.matern52}
+Read = Callable[[str], Tensor]  # fetches a hyperparameter
+Described = tuple[Profile, Tensor | None, Tensor | None]  # with the weights of the columns, and theta
 
-# Each gives a profile, the weights of the columns, and theta. ``read`` fetches a hyperparameter.
-Read = Callable[[str], Tensor]
-_PROFILES: dict[type, Callable[[Any, Read], tuple[Profile, Tensor | None, Tensor | None] | None]] = {
-    kernels.RBFKernel: lambda k, read: (Profile(profiles.rbf), read("lengthscale") ** -2, None),
-    kernels.MaternKernel: lambda k, read: (Profile(_MATERN[k.nu]), read("lengthscale") ** -2, None),
-    kernels.RQKernel: lambda k, read: (
-        Profile(profiles.rational_quadratic),
-        read("lengthscale") ** -2,
-        read("alpha"),
+
+class _Known(NamedTuple):
+    form: Form
+    profile: Callable[[Any, Read], Described | None] = lambda kernel, read: None
+
+
+def _radial(function: Callable[..., Any], read: Read, theta: Tensor | None = None) -> Described:
+    return Profile(function), read("lengthscale") ** -2, theta
+
+
+def _polynomial(kernel: Any, read: Read) -> Described | None:
+    whole = kernel.power >= 1 and kernel.power == int(kernel.power)
+    return (Profile(profiles.polynomial, False, int(kernel.power)), None, read("offset")) if whole else None
+
+
+_KNOWN = {
+    kernels.RBFKernel: _Known(Form.RADIAL, lambda k, read: _radial(profiles.rbf, read)),
+    kernels.MaternKernel: _Known(Form.RADIAL, lambda k, read: _radial(profiles.MATERN[k.nu], read)),
+    kernels.RQKernel: _Known(Form.RADIAL, lambda k, read: _radial(profiles.rational_quadratic, read, read("alpha"))),
+    kernels.PiecewisePolynomialKernel: _Known(Form.RADIAL),
+    kernels.CosineKernel: _Known(Form.RADIAL),
+    kernels.LinearKernel: _Known(
+        Form.DOT, lambda k, read: (Profile(profiles.polynomial, False, 1), read("variance"), None)
     ),
-    kernels.LinearKernel: lambda k, read: (Profile(profiles.polynomial, False, 1), read("variance"), None),
-    kernels.PolynomialKernel: lambda k, read: (
-        (Profile(profiles.polynomial, False, int(k.power)), None, read("offset"))
-        if k.power >= 1 and k.power == int(k.power)
-        else None
-    ),
+    kernels.PolynomialKernel: _Known(Form.DOT, _polynomial),
+    kernels.PeriodicKernel: _Known(Form.PER_COLUMN),
 }
 
 # functional_call swaps a module's parameters while it runs, so no other thread may read them meanwhile.
@@ -95,14 +96,13 @@ def _describe(kernel: Kernel, x: Tensor, given: list[int] | None, selects: bool,
         inner = kernel.batched(kernel.expression(select(columns, x, x)[0], **params), x)
         return inner if columns is None else Selected(columns, inner)
 
-    width = width if columns is None else len(columns)
-    if kernel.ard_num_dims not in (None, width) and kind in _FORMS:
-        raise ValueError(f"{kind.__name__} has ard_num_dims={kernel.ard_num_dims}, but reads {width} columns.")
+    if kind in _KNOWN:
+        check_width(kernel, x, columns)
     structure = _structure(kernel, columns)
     if kind is kernels.PeriodicKernel:
         parameters = read("lengthscale"), read("period_length")
         return Selected(columns, Opaque(structure, _periodic, parameters, kernel.batch_shape, 1))
-    described = _PROFILES[kind](kernel, read) if kind in _PROFILES else None
+    described = _KNOWN[kind].profile(kernel, read) if kind in _KNOWN else None
     if described is None:
         return Selected(given, as_opaque(kernel, x, structure, selects, params))
     profile, weights, theta = described
@@ -123,7 +123,7 @@ def _structure(kernel: Kernel, columns: list[int] | None) -> Structure:
     reader = kernel.data_covar_module if type(kernel) is kernels.MultitaskKernel else kernel
     while type(reader) is kernels.ScaleKernel:
         reader = reader.base_kernel
-    form = _FORMS.get(type(reader))
+    form = _KNOWN[type(reader)].form if type(reader) in _KNOWN else None
     return Structure(type(reader).__name__, form, columns, ties(reader) if form else None)
 
 

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from ..averaging.equivariant import EquivariantAverage, Represented
 from ..averaging.expressions import Expression
+from ..averaging.methods import COMMUTES, unaveraged
 from ..groups.group import Group
 from ..groups.representations import read_representation, represented
 from .invariant import GroupKernel
@@ -40,12 +41,12 @@ class EquivariantKernel(GroupKernel):
         base, listing = self._describe_base(x, params)
         if base.outputs != 1:
             raise ValueError("EquivariantKernel needs a base with one output. The representation gives it the others.")
-        obstacle, elements = (
-            None if self.commutes else base.obstacle(listing),
-            represented(listing, self.representation),
-        )
+        obstacle = None if self.commutes else base.obstacle(listing)
+        elements = represented(listing, self.representation)
         left, right = (Represented(listing, whole, *elements) for whole in (obstacle is not None, True))
-        return EquivariantAverage(base, left, right, True, obstacle or "the base commutes with the group")
+        return EquivariantAverage(
+            unaveraged(base, listing.width, careful=True), left, right, True, obstacle or COMMUTES
+        )
 
     def num_outputs_per_input(self, x1: Tensor, x2: Tensor) -> int:
         width = x1.shape[-1] if self.active_dims is None else self.active_dims.numel()

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ..averaging.leaves import Form, Profiled, Structure
 from ..averaging.mixtures import matern_profile
-from .base import LeafKernel
+from .base import LeafKernel, check_width
 from .tying import ties
 
 
@@ -30,10 +30,8 @@ class GeneralMaternKernel(LeafKernel):
         self.nu = float(nu)
 
     def leaf(self, x: Tensor, columns: list[int] | None) -> Profiled:
+        check_width(self, x, columns)
         structure, one = Structure(type(self).__name__, Form.RADIAL, columns, ties(self)), x.new_ones(1, 1)
-        width = x.shape[-1] if columns is None else len(columns)
-        if self.ard_num_dims not in (None, width):
-            raise ValueError(f"{structure.name} has ard_num_dims={self.ard_num_dims}, but reads {width} columns.")
         return Profiled(structure, matern_profile(self.nu), self.lengthscale.to(x) ** -2, one, one)
 
     def extra_repr(self) -> str:

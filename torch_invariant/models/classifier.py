@@ -1,6 +1,5 @@
 """Classification by ridge regression on one-hot targets."""
 
-from copy import copy
 from typing import Any, Self
 
 import numpy as np
@@ -9,7 +8,8 @@ from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_is_fitted, validate_data
 from torch import Tensor
 
-from .estimators import KernelRidge, untorched
+from .estimating import all_or_nothing, untorched
+from .estimators import KernelRidge
 
 
 class KernelRidgeClassifier(ClassifierMixin, BaseEstimator):
@@ -27,14 +27,13 @@ class KernelRidgeClassifier(ClassifierMixin, BaseEstimator):
 
     __init__ = KernelRidge.__init__
 
+    @all_or_nothing
     def fit(self, X: Any, y: Any) -> Self:
-        fitted = copy(self)
-        _, labels = validate_data(fitted, untorched(X), y.numpy(force=True) if isinstance(y, Tensor) else y)
+        _, labels = validate_data(self, untorched(X), y.numpy(force=True) if isinstance(y, Tensor) else y)
         check_classification_targets(labels)
-        fitted.classes_, numbers = np.unique(labels, return_inverse=True)
-        one_hot = numbers[:, None] == np.arange(len(fitted.classes_))
-        fitted.regressor_ = KernelRidge(**self.get_params(deep=False)).fit(X, one_hot.astype(float))
-        self.__dict__ = fitted.__dict__
+        self.classes_, numbers = np.unique(labels, return_inverse=True)
+        one_hot = numbers[:, None] == np.arange(len(self.classes_))
+        self.regressor_ = KernelRidge(**self.get_params(deep=False)).fit(X, one_hot.astype(float))
         return self
 
     def decision_function(self, X: Any) -> np.ndarray:

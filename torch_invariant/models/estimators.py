@@ -1,9 +1,7 @@
 """scikit-learn estimators on the torch models."""
 
 import math
-import warnings
-from collections.abc import Callable
-from copy import copy, deepcopy
+from copy import deepcopy
 from functools import partial
 from numbers import Real
 from typing import Any, Self
@@ -13,29 +11,26 @@ import torch
 from gpytorch.kernels import Kernel
 from gpytorch.models import IndependentModelList
 from sklearn.base import BaseEstimator, MultiOutputMixin, RegressorMixin
-from sklearn.exceptions import ConvergenceWarning
-from sklearn.utils.validation import check_array, check_is_fitted, validate_data
+from sklearn.utils.validation import check_array, validate_data
 from torch import Tensor
 
 from ..groups.columns import is_count
 from ..groups.group import Group
-from ..progress import progress_bar
 from ..solvers import Exact, Nystrom, SolveResult, read_solver
+from .estimating import FLOATS, all_or_nothing, in_runs, untorched, warn_unless_converged
 from .fitting import FitResult, fit, log_evidence
-from .gp import InvariantGP, as_tensor
+from .gp import InvariantGP
 from .nystrom import SparseGP, fit_nystrom
-from .reading import group_for
+from .reading import group_for, read_device
 from .ridge import AVERAGING, Ridge, RidgePredictor, choose_kernel, choose_ridge, fit_ridge, ridge_matrix
 from .starting import with_scale
 from .table import Table
 
 FIT_POINTS = 3_000
-_RUN = 4_096
-_FLOATS = [np.float64, np.float32]  # either stays as it is, so a memory-mapped array is not copied
 
 
 class _Regressor(MultiOutputMixin, RegressorMixin, BaseEstimator):
-    """Reads the data, and fits a copy of itself so that a failed fit changes nothing."""
+    """Reads the data and the settings that both regressors have."""
 
     group: Group | None
     kernel: Kernel | None
@@ -43,22 +38,18 @@ class _Regressor(MultiOutputMixin, RegressorMixin, BaseEstimator):
     fit_points: int | None = FIT_POINTS
     device: Any = "cpu"
 
+    @all_or_nothing
     def fit(self, X: Any, y: Any) -> Self:
         """``X`` has shape (n, d), and ``y`` (n,) or (n, targets): arrays, lists, DataFrames or tensors."""
         if self.kernel is not None and not isinstance(self.kernel, Kernel):
             raise TypeError(f"kernel must be a GPyTorch kernel, such as RBFKernel(), or None; found {self.kernel!r}.")
         if self.fit_points is not None and not is_count(self.fit_points, least=2):
             raise ValueError(f"fit_points must be a whole number from 2, or None for all; found {self.fit_points!r}.")
-        solver, fitted = read_solver(self.solver), copy(self)
-        fitted.group_ = group_for(X, self.group)
-        X, y = validate_data(fitted, untorched(X), untorched(y), dtype=_FLOATS, multi_output=True, y_numeric=True)
-        fitted.group_.on(X.shape[1])
-        with torch.inference_mode(False):
-            y = check_array(y, dtype=_FLOATS, ensure_2d=False, input_name="y")
-            fitted._fit(
-                Table(X, y, read_device(self.device), isinstance(solver, Nystrom) and solver.distributed), solver
-            )
-        self.__dict__ = fitted.__dict__
+        solver, self.group_ = read_solver(self.solver), group_for(X, self.group)
+        X, y = validate_data(self, untorched(X), untorched(y), dtype=FLOATS, multi_output=True, y_numeric=True)
+        self.group_.on(X.shape[1])
+        y, shared = check_array(y, dtype=FLOATS, ensure_2d=False, input_name="y"), getattr(solver, "distributed", False)
+        self._fit(Table(X, y, read_device(self.device), shared), solver)
         return self
 
     def _fit(self, table: Table, solver: Exact | Nystrom) -> None:
@@ -66,19 +57,6 @@ class _Regressor(MultiOutputMixin, RegressorMixin, BaseEstimator):
 
     def _own_kernel(self) -> Kernel | None:
         return None if self.kernel is None else deepcopy(self.kernel).to(self.device, torch.float64)
-
-    @torch.no_grad()
-    def _in_runs(self, X: Any, predict: Callable[[Tensor], Tensor]) -> np.ndarray:
-        """Memory beyond the result does not depend on the number of rows."""
-        check_is_fitted(self)
-        X, result = validate_data(self, untorched(X), dtype=_FLOATS, reset=False), np.empty(0)
-        with progress_bar("Predicting", "rows", total=len(X)) as bar:
-            for start in range(0, len(X), _RUN):
-                values = predict(as_tensor(X[start : start + _RUN]).double()).numpy(force=True)
-                result = result if start else np.empty((len(X), *values.shape[1:]))
-                result[start : start + _RUN] = values
-                bar.update(len(values))
-        return result
 
 
 class GPRegressor(_Regressor):
@@ -137,7 +115,7 @@ class GPRegressor(_Regressor):
                 return torch.stack([_moments(model, x, return_std) for model in models], dim=-1)
             return _moments(self.model_, x, return_std)
 
-        outputs = self._in_runs(X, moments)
+        outputs = in_runs(self, X, moments)
         return (outputs[:, 0], outputs[:, 1]) if return_std else outputs[:, 0]
 
     def _fit(self, table: Table, solver: Exact | Nystrom) -> None:
@@ -220,7 +198,7 @@ class KernelRidge(_Regressor):
         self.device = device
 
     def predict(self, X: Any) -> np.ndarray:
-        return self._in_runs(X, lambda x: self.model_(x))
+        return in_runs(self, X, lambda x: self.model_(x))
 
     @property
     def alpha_(self) -> float:
@@ -271,20 +249,3 @@ def _moments(model: InvariantGP | SparseGP, x: Tensor, with_std: bool) -> Tensor
     )  # as a batch, or GPyTorch warns when x is the training data
     rows = [posterior.mean, (posterior.variance + model.likelihood.noise).sqrt()] if with_std else [posterior.mean]
     return torch.cat(rows).T
-
-
-def read_device(device: Any) -> torch.device:
-    try:
-        return torch.empty(0, dtype=torch.float64, device=device).device
-    except (AssertionError, RuntimeError, TypeError) as error:
-        raise ValueError(f"device={device!r} cannot hold float64 tensors here ({error}). Use 'cpu'.") from None
-
-
-def untorched(values: Any) -> Any:
-    return values.detach().double().cpu().numpy() if isinstance(values, Tensor) else values
-
-
-def warn_unless_converged(result: FitResult) -> FitResult:
-    if not result.converged:
-        warnings.warn(f"The fit of the hyperparameters did not converge: {result.message}.", ConvergenceWarning, 2)
-    return result

@@ -19,8 +19,8 @@ from ..groups.columns import is_count
 from ..kernels.prediction import with_exact_solves
 from ..progress import progress_bar
 from .coordinates import Coordinates
-from .gp import check_finite
 from .lbfgs import LEAST_GAIN, minimize
+from .reading import check_finite
 
 Loss = Callable[[], Tensor]
 
@@ -53,10 +53,10 @@ def fit(
         progress: show a progress bar once the fit has taken five seconds.
     """
     _check(model, restarts, max_iterations)
-    return minimise(model, partial(negative_log_likelihood, model), restarts, max_iterations, seed, progress)
+    return fit_to_loss(model, partial(negative_log_likelihood, model), restarts, max_iterations, seed, progress)
 
 
-def minimise(
+def fit_to_loss(
     model: gpytorch.Module,
     loss: Loss,
     restarts: int = 0,
@@ -82,10 +82,8 @@ def minimise(
 
 def log_evidence(model: ExactGP, result: FitResult) -> float:
     """The marginal likelihood, charged for its fitted hyperparameters as by the Bayesian information criterion."""
-    count, fitted = (
-        model.train_targets.numel(),
-        sum(value.numel() for value in model.parameters() if value.requires_grad),
-    )
+    count = model.train_targets.numel()
+    fitted = sum(value.numel() for value in model.parameters() if value.requires_grad)
     return -count * result.loss - fitted * math.log(count) / 2
 
 
@@ -101,8 +99,11 @@ def negative_log_likelihood(model: ExactGP) -> Tensor:
     quadratic, logdet = covariance.inv_quad_logdet(columns, logdet=True)
     total = -(quadratic.sum() + columns.shape[-1] * logdet.sum() + errors.numel() * math.log(2 * math.pi)) / 2
     total = total + sum(term.loss(*inputs).sum() for term in model.added_loss_terms())
-    total = total + sum(prior.log_prob(read(module)).sum() for _, module, prior, read, _ in model.named_priors())
-    return -total / errors.numel()
+    return -(total + log_prior(model)) / errors.numel()
+
+
+def log_prior(model: gpytorch.Module) -> Tensor | int:
+    return sum(prior.log_prob(read(module)).sum() for _, module, prior, read, _ in model.named_priors())
 
 
 def _check(model: ExactGP, restarts: int, max_iterations: int) -> None:

@@ -4,7 +4,6 @@ from collections.abc import Callable, Sequence
 from functools import reduce
 from typing import Any
 
-import numpy as np
 import torch
 from gpytorch import settings
 from gpytorch.distributions import MultivariateNormal
@@ -19,6 +18,7 @@ from ..groups.group import Group, as_group
 from ..kernels import InvariantKernel, SoftInvariantKernel
 from ..kernels.exact import exact_covariance, prior_at
 from ..solvers import Exact, Nystrom, SolveResult, read_solver
+from .reading import as_tensor, check_finite, read_points
 from .starting import column_spreads, default_kernel, on_log_scale, start_lengthscales, target_spread
 
 _STARTING_NOISE = 1e-2  # as a share of the targets' variance
@@ -145,29 +145,6 @@ class Normal(MultivariateNormal):
     def variance(self) -> Tensor:
         variance = self.lazy_covariance_matrix.diagonal().expand(self.batch_shape + self.event_shape)
         return variance.clamp_min(torch.finfo(variance.dtype).tiny)
-
-
-def as_tensor(values: Any) -> Tensor:
-    """A tensor as it is, and a copy of anything else that holds numbers."""
-    if isinstance(values, Tensor):
-        return values
-    array = np.array(values, order="C")
-    return torch.from_numpy(array if array.dtype == np.float32 else array.astype(np.float64))
-
-
-def read_points(x: Any, like: Tensor) -> Tensor:
-    """New points, in the precision and on the device of the training inputs."""
-    x = as_tensor(x).to(like)
-    x = x[:, None] if x.dim() == 1 else x
-    if x.dim() < 2 or x.shape[-1] != like.shape[-1]:
-        raise ValueError(f"Expected points of shape (..., m, {like.shape[-1]}); found shape {tuple(x.shape)}.")
-    return x
-
-
-def check_finite(name: str, values: Tensor) -> None:
-    if not values.isfinite().all():
-        index = tuple((~values.isfinite()).nonzero()[0].tolist())
-        raise ValueError(f"{name} holds NaN or infinity, first at index {index}. Drop those rows or fill them in.")
 
 
 def _read_training_data(train_x: Any, train_y: Any) -> tuple[Tensor, Tensor]:

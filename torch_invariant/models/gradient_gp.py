@@ -18,6 +18,7 @@ from ..kernels.describe import describe
 from ..linalg.cholesky import Cholesky, factor_in_place
 from ..linalg.memory import check_memory
 from ..progress import progress_bar
+from .fitting import log_prior
 from .starting import on_log_scale
 
 _BLOCK_NUMBERS = 1 << 21
@@ -42,10 +43,8 @@ class GradientGP(gpytorch.Module):
         self.kernel, self.group, self.with_values = kernel, group, sites.with_values
         self.mean = targets[:, 0].mean().item() if sites.with_values else 0.0
         self.register_buffer("centre", group.on(sites.points.shape[1]).mean_image(sites.points.mean(0)))
-        sizes = [
-            part.square().mean().nan_to_num(0)
-            for part in self._centred(targets).tensor_split([int(sites.with_values)], 1)
-        ]
+        parts = self._centred(targets).tensor_split([int(sites.with_values)], 1)
+        sizes = [part.square().mean().nan_to_num(0) for part in parts]
         kinds = {"value_noise": sites.with_values, "slope_noise": sites.each > sites.with_values}
         for (name, observed), size in zip(kinds.items(), sizes, strict=True):
             self.register_parameter(f"raw_{name}", torch.nn.Parameter(targets.new_zeros(()), observed))
@@ -75,8 +74,7 @@ class GradientGP(gpytorch.Module):
         linear = (noise * pull.diagonal()).sum() / 2
         for rows, columns, block in blocks:
             linear = linear + (block * pull[rows, columns]).sum() / (2 if rows == columns else 1)
-        priors = sum(prior.log_prob(read(module)).sum() for _, module, prior, read, _ in self.named_priors())
-        return (value + (linear - linear.detach()) - priors) / len(errors)
+        return (value + (linear - linear.detach()) - log_prior(self)) / len(errors)
 
     def check_size(self, count: int, each: int) -> None:
         check_memory(torch.Size([count * each] * 2), torch.float64, self.centre.device, matrices=1.2, remedy="")
@@ -142,10 +140,8 @@ class GradientGP(gpytorch.Module):
         return torch.cat([targets[:, :1] - self.mean, targets[:, 1:]], dim=1)
 
     def _noise(self, sites: Sites) -> Tensor:
-        values, slopes = (
-            self.value_noise.expand(int(sites.with_values)),
-            self.slope_noise.expand(sites.directions.shape[1]),
-        )
+        values = self.value_noise.expand(int(sites.with_values))
+        slopes = self.slope_noise.expand(sites.directions.shape[1])
         return torch.cat([values, slopes]).repeat(len(sites.points))
 
     def _step(self, sites: Sites) -> int:

@@ -1,23 +1,22 @@
 """A scikit-learn style estimator for values and gradients."""
 
 from collections.abc import Callable
-from copy import copy, deepcopy
+from copy import deepcopy
 from typing import Any, Self
 
 import numpy as np
 import torch
 from gpytorch.kernels import Kernel
 from sklearn.base import BaseEstimator, RegressorMixin
-from sklearn.utils.validation import check_array, check_is_fitted, validate_data
+from sklearn.utils.validation import check_array, validate_data
 from torch import Tensor
 
 from ..averaging.derivatives import Sites
 from ..groups.group import Group
-from .estimators import read_device, untorched, warn_unless_converged
-from .fitting import minimise
-from .gp import as_tensor, check_finite
+from .estimating import all_or_nothing, in_runs, untorched, warn_unless_converged
+from .fitting import fit_to_loss
 from .gradient_gp import GradientGP
-from .reading import column_names, group_for, read_targets
+from .reading import as_tensor, check_finite, column_names, group_for, read_device, read_targets
 from .starting import column_spreads, default_kernel, start_lengthscales, with_scale
 
 _FIT_SIZE = 2_000  # observations
@@ -54,29 +53,25 @@ class GradientRegressor(RegressorMixin, BaseEstimator):
         self.features = features
         self.device = device
 
+    @all_or_nothing
     def fit(self, X: Any, y: Any = None, gradients: Any = None) -> Self:
         """``X`` and ``gradients`` have shape (n, d), and ``y`` (n,). Gradients alone leave a constant unknown."""
         if y is None and gradients is None:
             raise ValueError("Give the values y, their gradients, or both.")
-        fitted, device = copy(self), read_device(self.device)
-        fitted.group_ = group_for(X if self.features is None else None, self.group)
+        device, self.group_ = read_device(self.device), group_for(X if self.features is None else None, self.group)
         if (names := column_names(X)) and set(column_names(gradients) or ()) == set(names):
             gradients = gradients[names]
-        X = validate_data(fitted, untorched(X), dtype=np.float64, ensure_min_samples=2)
-        with torch.inference_mode(False):
-            fitted.features_ = self.features
-            if isinstance(self.features, torch.nn.Module):  # a copy, since the user may go on training theirs
-                fitted.features_ = deepcopy(self.features).to(device, torch.float64).eval()
-            x = as_tensor(X).to(device)
-            columns = [] if y is None else [read_targets(y, x)[:, None]]
-            if gradients is not None:
-                columns.append(as_tensor(check_array(untorched(gradients), input_name="gradients")).to(x))
-                if columns[-1].shape != x.shape:
-                    raise ValueError(
-                        f"gradients must have the shape of X, {X.shape}; found {tuple(columns[-1].shape)}."
-                    )
-            fitted._fit(fitted._sites(x, y is not None, gradients is not None), torch.cat(columns, dim=1))
-        self.__dict__ = fitted.__dict__
+        x = as_tensor(validate_data(self, untorched(X), dtype=np.float64, ensure_min_samples=2)).to(device)
+        self.features_ = self.features
+        if isinstance(self.features, torch.nn.Module):  # a copy, since the user may go on training theirs
+            self.features_ = deepcopy(self.features).to(device, torch.float64).eval()
+        columns = [] if y is None else [read_targets(y, x)[:, None]]
+        if gradients is not None:
+            slopes = as_tensor(check_array(untorched(gradients), input_name="gradients")).to(x)
+            if slopes.shape != x.shape:
+                raise ValueError(f"gradients must have the shape of X, {tuple(x.shape)}; found {tuple(slopes.shape)}.")
+            columns.append(slopes)
+        self._fit(self._sites(x, y is not None, gradients is not None), torch.cat(columns, dim=1))
         return self
 
     def predict(self, X: Any, return_std: bool = False) -> Any:
@@ -96,28 +91,28 @@ class GradientRegressor(RegressorMixin, BaseEstimator):
         model = GradientGP(with_scale(kernel, 1.0).to(points), self.group_, sites, targets)
         model.check_size(len(points), sites.each)
         rows = torch.as_tensor(np.random.default_rng(0).permutation(len(points))[: max(2, _FIT_SIZE // sites.each)])
-        self.fit_result_ = warn_unless_converged(minimise(model, lambda: model.loss(sites.rows(rows), targets[rows])))
+        self.fit_result_ = warn_unless_converged(
+            fit_to_loss(model, lambda: model.loss(sites.rows(rows), targets[rows]))
+        )
         model.condition(sites, targets)
         self.model_ = model
 
     def _predict(self, X: Any, slopes: bool, with_std: bool) -> tuple[np.ndarray, ...]:
-        check_is_fitted(self)
-        x, runs = as_tensor(validate_data(self, untorched(X), dtype=np.float64, reset=False)), []
-        for rows in x.split(_RUN):
-            sites = self._sites(rows.to(self.model_.centre), not slopes, slopes)
+        def moments(x: Tensor) -> Tensor:
+            sites = self._sites(x.to(self.model_.centre), not slopes, slopes)
             values, gradients = self.model_.predict(sites.points)
             mean = (sites.directions @ gradients[..., None])[..., 0] if slopes else values[:, None]
-            runs.append([mean, self.model_.variances(sites).sqrt()] if with_std else [mean])
-        return tuple(torch.cat(parts).numpy(force=True) for parts in zip(*runs, strict=True))
+            return torch.stack([mean, self.model_.variances(sites).sqrt()] if with_std else [mean], dim=1)
+
+        return tuple(in_runs(self, X, moments, _RUN).swapaxes(0, 1))
 
     def _sites(self, x: Tensor, with_values: bool, with_slopes: bool) -> Sites:
         features = self.features_ or (lambda rows: rows)
         points = features(x).detach()
         if points.dim() != 2 or len(points) != len(x):
             raise ValueError(f"features must give one row for each of the {len(x)}; found shape {tuple(points.shape)}.")
-        steps = torch.eye(x.shape[1], dtype=x.dtype, device=x.device)[: x.shape[1] * with_slopes, None].expand(
-            -1, *x.shape
-        )
+        axes = torch.eye(x.shape[1], dtype=x.dtype, device=x.device)
+        steps = [axis.expand_as(x) for axis in axes] if with_slopes else []
         slopes = [torch.autograd.functional.jvp(features, x, step)[1] if self.features_ else step for step in steps]
         directions = torch.stack(slopes, dim=1) if slopes else points[:, None][:, :0]
         check_finite("The feature map or its derivative", torch.cat([points[:, None], directions], dim=1))

@@ -8,7 +8,7 @@ from ..linalg.memory import check_memory
 from ..linalg.pivoting import pivoted_factor
 from ..progress import progress_bar
 from ..solvers import Nystrom
-from .gp import read_points
+from .reading import read_points
 from .ridge import Ridge, RidgePredictor, ridge_matrix
 from .table import Table
 

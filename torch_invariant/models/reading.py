@@ -1,13 +1,44 @@
-"""Checks what a user passes to a function that takes data."""
+"""Reads and checks the data and the numbers that a user passes."""
 
 import math
 from typing import Any
 
+import numpy as np
+import torch
 from torch import Tensor
 
 from ..groups.columns import is_count
 from ..groups.group import Group, as_group
-from .gp import as_tensor, check_finite
+
+
+def as_tensor(values: Any) -> Tensor:
+    """A tensor as it is, and a copy of anything else that holds numbers."""
+    if isinstance(values, Tensor):
+        return values
+    array = np.array(values, order="C")
+    return torch.from_numpy(array if array.dtype == np.float32 else array.astype(np.float64))
+
+
+def read_points(x: Any, like: Tensor) -> Tensor:
+    """New points, in the precision and on the device of the training inputs."""
+    x = as_tensor(x).to(like)
+    x = x[:, None] if x.dim() == 1 else x
+    if x.dim() < 2 or x.shape[-1] != like.shape[-1]:
+        raise ValueError(f"Expected points of shape (..., m, {like.shape[-1]}); found shape {tuple(x.shape)}.")
+    return x
+
+
+def check_finite(name: str, values: Tensor) -> None:
+    if not values.isfinite().all():
+        index = tuple((~values.isfinite()).nonzero()[0].tolist())
+        raise ValueError(f"{name} holds NaN or infinity, first at index {index}. Drop those rows or fill them in.")
+
+
+def read_device(device: Any) -> torch.device:
+    try:
+        return torch.empty(0, dtype=torch.float64, device=device).device
+    except (AssertionError, RuntimeError, TypeError) as error:
+        raise ValueError(f"device={device!r} cannot hold float64 tensors here ({error}). Use 'cpu'.") from None
 
 
 def group_for(table: Any, group: Group | None) -> Group:

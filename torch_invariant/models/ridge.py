@@ -16,7 +16,8 @@ from ..linalg.kernel_operator import KernelOperator
 from ..linalg.memory import check_memory
 from ..solvers import Exact, SolveResult
 from .fitting import FitResult, fit
-from .gp import InvariantGP, read_points
+from .gp import InvariantGP
+from .reading import read_points
 from .starting import target_spread, with_scale
 
 AVERAGING = ("kernel", "predictor", "none")
@@ -46,18 +47,10 @@ class RidgePredictor(torch.nn.Module):
 
     def __init__(self, ridge: Ridge, centers: Tensor, weights: Tensor, targets: Tensor | None = None) -> None:
         super().__init__()
-        self.group, self.base_kernel, self.averaging, self.alpha = (
-            ridge.group,
-            ridge.kernel,
-            ridge.averaging,
-            ridge.alpha,
-        )
-        for name, value in (
-            ("centers", centers),
-            ("targets", targets),
-            ("intercept", ridge.intercept),
-            ("weights", weights),
-        ):
+        self.group, self.base_kernel = ridge.group, ridge.kernel
+        self.averaging, self.alpha = ridge.averaging, ridge.alpha
+        buffers = {"centers": centers, "targets": targets, "intercept": ridge.intercept, "weights": weights}
+        for name, value in buffers.items():
             self.register_buffer(name, value)
 
     def forward(self, x: Any) -> Tensor:

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor, distributed
 
-from .gp import as_tensor
+from .reading import as_tensor
 
 Value = TypeVar("Value")
 
@@ -72,6 +72,5 @@ class Table:
         return outcome[0]
 
     def _read(self, rows: Any) -> tuple[Tensor, Tensor]:
-        return as_tensor(self.X[rows]).to(self.device, torch.float64), as_tensor(self.y[rows]).to(
-            self.device, torch.float64
-        )
+        x, y = (as_tensor(values[rows]).to(self.device, torch.float64) for values in (self.X, self.y))
+        return x, y

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ..groups.generated import from_permutations
 from ..groups.group import Group
-from ..models.gp import as_tensor
+from ..models.reading import as_tensor
 
 
 def inverse_distances(coords: Any) -> Tensor:

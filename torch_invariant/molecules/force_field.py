@@ -1,6 +1,6 @@
 """A GP for a molecule's energy, trained on its energies and forces."""
 
-from copy import copy, deepcopy
+from copy import deepcopy
 from typing import Any, Self
 
 import numpy as np
@@ -10,15 +10,17 @@ from sklearn.utils.validation import check_is_fitted
 from torch import Tensor
 
 from ..groups.group import Group, as_group
-from ..models.fitting import minimise
+from ..models.estimating import all_or_nothing
+from ..models.fitting import fit_to_loss
 from .bonds import atom_permutations, bonds_apart, check_distances, find_bonds, read_charges, read_frames
 from .features import incidence, on_pairs
-from .model import MolecularGP
+from .model import Frames, MolecularGP
 
 # In observations, of which a frame has 3 · atoms - 5.
 _FIT_SIZE, _NOISE_SIZE = 1_500, 6_000
 _ITERATIONS = 40
 _NOISE_STEP, _NOISE_STEPS = 0.2, 3
+_LEAST_UNSEEN = 4
 _RUN = 2_048
 
 
@@ -35,16 +37,19 @@ class ForceField(BaseEstimator):
         group_, model_: that group, and the GP in torch.
     """
 
+    model_: MolecularGP
+
     def __init__(self, nuclear_charges: Any, group: Group | None = None) -> None:
         self.nuclear_charges = nuclear_charges
         self.group = group
 
+    @all_or_nothing
     def fit(self, coords: Any, energies: Any, forces: Any, *, like: "ForceField | None" = None) -> Self:
         """Shapes (frames, atoms, 3), (frames,) and (frames, atoms, 3).
 
         ``like`` is a fitted force field whose hyperparameters are taken as they are, which saves most of the time.
         """
-        charges, fitted = read_charges(self.nuclear_charges), copy(self)
+        charges = read_charges(self.nuclear_charges)
         frames, forces = read_frames(coords, len(charges)), read_frames(forces, len(charges), "forces")
         energies = np.array(energies.tolist() if hasattr(energies, "tolist") else energies, dtype=float).ravel()
         if not len(frames) == len(forces) == len(energies) > 1 or not np.isfinite(energies).all():
@@ -52,30 +57,34 @@ class ForceField(BaseEstimator):
                 f"Give two or more frames, each with a finite energy and forces; found {len(frames)} frames, "
                 f"{np.isfinite(energies).sum()} finite energies and {len(forces)} sets of forces."
             )
-        bonded, fitted.limits_ = find_bonds(charges, frames)
-        fitted.group_ = atom_permutations(charges, frames) if self.group is None else as_group(self.group)
-        group = on_pairs(fitted.group_, len(charges))
-        if (charges[fitted.group_.on(len(charges)).generators] != charges).any():
-            raise ValueError(f"{fitted.group_!r} exchanges atoms of different elements. Use atom_permutations.")
+        bonded, self.limits_ = find_bonds(charges, frames)
+        self.group_ = atom_permutations(charges, frames) if self.group is None else as_group(self.group)
+        group = on_pairs(self.group_, len(charges))
+        if (charges[self.group_.on(len(charges)).generators] != charges).any():
+            raise ValueError(f"{self.group_!r} exchanges atoms of different elements. Use atom_permutations.")
         # Shuffled, so that the first frames and the last are both a fair sample.
         order = np.random.default_rng(0).permutation(len(frames))
-        with torch.inference_mode(False):
-            data = [torch.from_numpy(values[order]) for values in (frames, energies, forces)]
-            if like is None:
-                model = MolecularGP(data[0], data[1], data[2], group, bonds_apart(bonded, len(charges)))
-                model.check_size(len(frames), max(2, 3 * len(charges) - 5))
-                _fit_hyperparameters(model, data)
-            else:
-                check_is_fitted(like)
-                if like.model_.group != group or not np.array_equal(like.limits_, fitted.limits_):
-                    raise ValueError("like= must be a force field for the same molecule and group.")
-                model = deepcopy(like.model_)
-                model.mean = energies.mean().item()
-            with torch.no_grad():
-                model.condition(*model.observations(*data))
-            errors, spreads = model.held_out(max(1, len(frames) // 8))
-            fitted.model_, fitted.calibration_ = model, _calibration(errors / spreads)
-        self.__dict__ = fitted.__dict__
+        shuffled = Frames.of(*(torch.from_numpy(values[order]) for values in (frames, energies, forces)))
+        seen = len(frames) - min(max(len(frames) // 8, _LEAST_UNSEEN), (len(frames) + 1) // 3)
+        if like is None:
+            model = MolecularGP(shuffled, group, bonds_apart(bonded, len(charges)))
+            model.check_size(len(frames), shuffled.targets.shape[1])
+            # Error bars are scaled to the errors on the last frames, by a model whose fit has not seen those.
+            witness = deepcopy(model) if seen < _count(_FIT_SIZE, shuffled) else model
+            _check_signs(model, shuffled.first(_count(_FIT_SIZE, shuffled)))
+            _fit_hyperparameters(model, shuffled)
+            if witness is not model:
+                _fit_hyperparameters(witness, shuffled.first(seen))
+        else:
+            check_is_fitted(like)
+            if like.model_.group != group or not np.array_equal(like.limits_, self.limits_):
+                raise ValueError("like= must be a force field for the same molecule and group.")
+            witness = model = deepcopy(like.model_)
+            model.mean = energies.mean().item()
+        with torch.no_grad():
+            for each in {model, witness}:
+                each.condition(*each.observations(shuffled))
+        self.model_, self.calibration_ = model, _calibration(torch.div(*witness.held_out(len(frames) - seen)))
         return self
 
     def predict(self, coords: Any, return_std: bool = False) -> tuple[np.ndarray, ...]:
@@ -94,37 +103,37 @@ class ForceField(BaseEstimator):
         results = self.model_.energies_and_forces(apart, distances, frames.shape[1])
         if with_std:
             runs = torch.from_numpy(frames).split(_RUN // 8)
-            spreads = (
-                torch.cat([self.model_.variances(self.model_.cartesian_sites(run)) for run in runs]).sqrt().numpy()
-            )
+            variances = torch.cat([self.model_.variances(self.model_.cartesian_sites(run)) for run in runs])
+            spreads = variances.sqrt().numpy()
             results += self.calibration_[0] * spreads[:, 0], self.calibration_[1] * spreads[:, 1:].reshape(frames.shape)
         return results
 
 
-def _fit_hyperparameters(model: MolecularGP, data: list[Tensor]) -> None:
+def _count(observations: int, frames: Frames) -> int:
+    """How many frames hold about this many."""
+    return max(8, observations // frames.targets.shape[1])
+
+
+def _fit_hyperparameters(model: MolecularGP, frames: Frames) -> None:
     """By marginal likelihood on the first frames. The noise also stands for what so few cannot teach, so it is then
     lowered for as long as that predicts held-out frames better."""
-    each = max(2, data[0][0].numel() - 5)
-    few, more = ([values[: max(8, size // each)] for values in data] for size in (_FIT_SIZE, _NOISE_SIZE))
-    _check_signs(model, few)
-    minimise(model, lambda: model.loss(*model.observations(*few)), max_iterations=_ITERATIONS)
+    few, more = (frames.first(_count(size, frames)) for size in (_FIT_SIZE, _NOISE_SIZE))
+    fit_to_loss(model, lambda: model.loss(*model.observations(few)), max_iterations=_ITERATIONS)
     with torch.no_grad():
-        observed, noises, least = model.observations(*more), (model.value_noise, model.slope_noise), torch.inf
+        observed, fitted, errors = model.observations(more), (model.value_noise, model.slope_noise), list[float]()
         for step in range(_NOISE_STEPS + 1):
-            model.value_noise, model.slope_noise = (noise * _NOISE_STEP**step for noise in noises)
-            if step == _NOISE_STEPS:
-                break
+            model.value_noise, model.slope_noise = (noise * _NOISE_STEP**step for noise in fitted)
             model.condition(*observed)
-            if (error := model.held_out(max(1, len(more[0]) // 5))[0][:, 1:].abs().mean().item()) > least:
-                model.value_noise, model.slope_noise = (noise * _NOISE_STEP ** (step - 1) for noise in noises)
+            errors.append(model.held_out(max(1, len(more.targets) // 5))[0][:, 1:].abs().mean().item())
+            if errors[-1] > min(errors):
                 break
-            least = error
+        model.value_noise, model.slope_noise = (noise * _NOISE_STEP ** int(np.argmin(errors)) for noise in fitted)
 
 
 @torch.no_grad()
-def _check_signs(model: MolecularGP, data: list[Tensor]) -> None:
+def _check_signs(model: MolecularGP, frames: Frames) -> None:
     """Forces with the wrong sign make the data far less likely than their negatives do."""
-    sites, targets = model.observations(*data)
+    sites, targets = model.observations(frames)
     flipped = torch.cat([targets[:, :1], -targets[:, 1:]], dim=1)
     if model.loss(sites, targets) - model.loss(sites, flipped) > 20 / targets.numel():
         raise ValueError(

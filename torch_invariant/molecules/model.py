@@ -4,7 +4,7 @@ Its features are inverse distances, each raised to a fitted power. Its kernel is
 plus a quartic in each one alone. Those quartics take the stiff bonds, which would otherwise set every lengthscale.
 """
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -24,6 +24,24 @@ _FAR = 4  # pairs this many bonds apart, or more, share the sizes of their quart
 _LENGTHSCALE_SPREAD, _POWER_SPREAD = 0.4, 0.5  # of the priors that hold the many pairs together
 
 
+class Frames(NamedTuple):
+    """Training data. Rigid motions change no distance, so their six directions are dropped, which shrinks the solve."""
+
+    distances: Tensor  # (frames, pairs)
+    stretches: Tensor  # (frames, directions, pairs): their derivatives
+    targets: Tensor  # (frames, 1 + directions): the energy and its derivatives
+
+    @classmethod
+    def of(cls, coords: Tensor, energies: Tensor, forces: Tensor) -> "Frames":
+        distances, stretches = _stretches(coords)
+        internal = torch.linalg.eigh(stretches @ stretches.mT)[1][..., -max(1, stretches.shape[1] - 6) :].mT
+        slopes = -(internal @ forces.flatten(1)[..., None])[..., 0]
+        return cls(distances, internal @ stretches, torch.column_stack([energies, slopes]))
+
+    def first(self, count: int) -> "Frames":
+        return Frames(*(values[:count] for values in self))
+
+
 class MolecularGP(GradientGP):
     typical: Tensor
     orbits: Tensor
@@ -32,32 +50,27 @@ class MolecularGP(GradientGP):
     polynomials: np.ndarray
     """For each degree and pair, the coefficient in the quartic over its feature, and that in its derivative."""
 
-    def __init__(self, frames: Tensor, energies: Tensor, forces: Tensor, group: Group, bonds_apart: np.ndarray) -> None:
+    def __init__(self, frames: Frames, group: Group, bonds_apart: np.ndarray) -> None:
         """``group`` acts on the pairs."""
-        distances, orbits = separations(frames).norm(dim=-1), group.on(len(bonds_apart)).column_orbits
-        typical, first_of_orbit = (
-            orbit_means(distances.log().mean(0), orbits).exp(),
-            np.unique(orbits, return_index=True)[1],
-        )
-        sites, targets = _observations(frames, energies, forces, typical, torch.ones_like(typical))
+        orbits, targets = group.on(len(bonds_apart)).column_orbits, frames.targets
+        typical = orbit_means(frames.distances.log().mean(0), orbits).exp()
+        sites = _sites(frames.distances, frames.stretches, typical, torch.ones_like(typical))
         spreads = column_spreads(sites.points, group)
-        base = RQKernel(ard_num_dims=len(orbits), lengthscale_constraint=on_log_scale(frames.new_zeros(())))
+        base = RQKernel(ard_num_dims=len(orbits), lengthscale_constraint=on_log_scale(targets.new_zeros(())))
         base = tie_lengthscales(base, group).double().initialize(lengthscale=2 * spreads.norm())
         super().__init__(with_scale(base, 1.0), group, sites, targets, noise=1e-5)
+        first_of_orbit = np.unique(orbits, return_index=True)[1]
         kinds = torch.as_tensor(np.minimum(bonds_apart[first_of_orbit], _FAR) - 1).long()
-        for name, value in (
-            ("typical", typical),
-            ("orbits", torch.tensor(orbits)),
-            ("kinds", kinds),
-            ("spreads", spreads),
-        ):
+        buffers = {"typical": typical, "orbits": torch.tensor(orbits), "kinds": kinds, "spreads": spreads}
+        for name, value in buffers.items():
             self.register_buffer(name, value)
-        self.powers = torch.nn.Parameter(frames.new_ones(len(kinds)))
+        self.powers = torch.nn.Parameter(targets.new_ones(len(kinds)))
         fall = torch.arange(_FAR)[:, None] + 3 * torch.arange(_DEGREE)
-        self.log_sizes = torch.nn.Parameter((0.2 * forces.std()).clamp_min(1e-100).log() - fall)
+        force = (targets[:, 1:].square().sum(1).mean() / (targets.shape[1] + 5)).sqrt()  # in one coordinate
+        self.log_sizes = torch.nn.Parameter((0.2 * force).clamp_min(1e-100).log() - fall)
 
-    def observations(self, frames: Tensor, energies: Tensor, forces: Tensor) -> tuple[Sites, Tensor]:
-        return _observations(frames, energies, forces, self.typical, self.powers[self.orbits])
+    def observations(self, frames: Frames) -> tuple[Sites, Tensor]:
+        return _sites(frames.distances, frames.stretches, self.typical, self.powers[self.orbits]), frames.targets
 
     def loss(self, sites: Sites, targets: Tensor) -> Tensor:
         held = (self.kernel.base_kernel.raw_lengthscale / _LENGTHSCALE_SPREAD, self.powers / _POWER_SPREAD)
@@ -93,10 +106,8 @@ class MolecularGP(GradientGP):
         pulls = (smooth[:, :-1] + both[1]) * slopes / -distances
         return [smooth[:, -1] + (both[0] * points).sum(1) + self.mean, incidence(atoms).T @ (pulls[..., None] * apart)]
 
-    def cartesian_sites(self, frames: Tensor) -> Sites:
-        distances, stretches = _stretches(frames)
-        points, slopes = _features(distances, self.typical, self.powers[self.orbits].detach())
-        return Sites(points, stretches * slopes[:, None], True)
+    def cartesian_sites(self, coords: Tensor) -> Sites:
+        return _sites(*_stretches(coords), self.typical, self.powers[self.orbits].detach())
 
 
 def _features(distances: Any, typical: Any, powers: Any) -> tuple[Any, Any]:
@@ -105,21 +116,13 @@ def _features(distances: Any, typical: Any, powers: Any) -> tuple[Any, Any]:
     return excess / (powers * typical), (excess + 1) / (-typical * distances)
 
 
-def _stretches(frames: Tensor) -> tuple[Tensor, Tensor]:
-    """The distances, and their derivatives in each coordinate, with shape (frames, coordinates, pairs)."""
-    apart = separations(frames)
-    distances = apart.norm(dim=-1)
-    return distances, (
-        torch.tensor(incidence(frames.shape[1])).to(frames)[:, :, None] * (apart / distances[..., None])[:, :, None]
-    ).flatten(2).mT
-
-
-def _observations(
-    frames: Tensor, energies: Tensor, forces: Tensor, typical: Tensor, powers: Tensor
-) -> tuple[Sites, Tensor]:
-    """Rigid motions change no distance, so their six directions are dropped, which shrinks the solve."""
-    distances, stretches = _stretches(frames)
-    internal = torch.linalg.eigh(stretches @ stretches.mT)[1][..., -max(1, stretches.shape[1] - 6) :].mT
+def _sites(distances: Tensor, stretches: Tensor, typical: Tensor, powers: Tensor) -> Sites:
     points, slopes = _features(distances, typical, powers)
-    targets = torch.cat([energies[:, None], -(internal @ forces.flatten(1)[..., None])[..., 0]], dim=1)
-    return Sites(points, internal @ stretches * slopes[:, None], True), targets
+    return Sites(points, stretches * slopes[:, None], True)
+
+
+def _stretches(coords: Tensor) -> tuple[Tensor, Tensor]:
+    """The distances, and their derivatives in each coordinate, with shape (frames, coordinates, pairs)."""
+    apart, signs = separations(coords), torch.tensor(incidence(coords.shape[1])).to(coords)
+    distances = apart.norm(dim=-1)
+    return distances, (signs[:, :, None] * (apart / distances[..., None])[:, :, None]).flatten(2).mT

@@ -10,8 +10,7 @@ from torch import Tensor
 
 from ..groups.group import Group
 from ..linalg.memory import check_memory
-from ..models.gp import as_tensor, check_finite, read_points
-from ..models.reading import check_columns, column_names, read_number, read_sample
+from ..models.reading import as_tensor, check_columns, check_finite, column_names, read_number, read_points, read_sample
 from ..models.ridge import ridge_matrix
 
 

@@ -30,6 +30,8 @@ def register_module(name: str) -> str:
 
 def cached_on_disk(function: Any, *traits: object) -> Callable[..., Any]:
     """``traits`` tell apart the loops that one function makes."""
+    from . import elementary  # noqa: F401  # defines the operations of profiles on lanes, and needs this module
+
     # Numba names its cache files after the function, and notices edits to the function's own file only.
     folder = Path(__file__).parent
     sources = [folder.parent / "distances.py", folder.parent / "operations.py", *sorted(folder.glob("*.py"))]

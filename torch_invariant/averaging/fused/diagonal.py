@@ -4,7 +4,6 @@ from collections.abc import Callable
 from functools import cache
 from typing import Any
 
-from . import elementary  # noqa: F401  # defines the operations of profiles on lanes
 from .compiling import Array, cached_on_disk, register_module
 from .lanes import full, load, store
 from .tiles import Problem, add, clear, pack_columns, write_parameters

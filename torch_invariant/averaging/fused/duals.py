@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 from numba.extending import overload, register_jitable
 
 from .. import operations
-from . import elementary  # noqa: F401  # defines the operations on the lanes inside a dual
 from .compiling import INLINED
 from .lanes import full, if_less
 

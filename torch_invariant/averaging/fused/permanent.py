@@ -12,7 +12,6 @@ from numba.cpython.unsafe.numbers import trailing_zeros
 from numba.extending import register_jitable
 
 from ..operations import decay, inverse
-from . import elementary  # noqa: F401  # defines those operations on lanes
 from .compiling import INLINED, OPTIONS, Array, cached_on_disk
 from .lanes import full, if_less, load, store
 from .threads import run_over

@@ -13,7 +13,6 @@ import numpy as np
 from numba.extending import register_jitable
 
 from ..distances import NARROW
-from . import elementary  # noqa: F401  # defines the operations of profiles on lanes
 from .compiling import INLINED, Array, cached_on_disk, register_module
 from .lanes import full, load, store
 from .threads import carved
