@@ -4,6 +4,7 @@ It prints the peer's time over ours. Below 2, it adds the ceiling: the ratio tha
 its kernel cost nothing. Usage: python benchmarks/interfaces.py [part of a shape's name] [part of a job's name]
 """
 
+import math
 import sys
 import warnings
 from functools import partial
@@ -35,7 +36,8 @@ def time_of(call):
     return seconds(call, 0.25)
 
 
-def ratio(job, group, x):
+def compare(job, group, x):
+    """Our time, and the text of a cell."""
     y = torch.sin(4 * x).sum(-1) + 0.1 * torch.randn(len(x), dtype=x.dtype, generator=torch.Generator().manual_seed(1))
     base = partial(fresh_base, x)
     # GPyTorch's quickest exact settings. Importing BoTorch has changed the defaults.
@@ -48,8 +50,8 @@ def ratio(job, group, x):
         ours = time_of(job.ours(base(), group, x, y))
         peer = time_of(job.peer(peer_kernel(base(), group), group, x, y))
         if peer >= 2 * ours or not job.has_ceiling:
-            return f"{peer / ours:.1f}"
-        return f"{peer / ours:.1f} ({peer / time_of(job.peer(FreeKernel(base()), group, x, y)):.1f})"
+            return ours, f"{peer / ours:.1f}"
+        return ours, f"{peer / ours:.1f} ({peer / time_of(job.peer(FreeKernel(base()), group, x, y)):.1f})"
 
 
 def fresh_base(x):
@@ -59,11 +61,15 @@ def fresh_base(x):
 warnings.simplefilter("ignore")
 wanted_shape, wanted_job = (*sys.argv[1:], "", "")[:2]
 shapes = {name: shape for name, shape in SHAPES.items() if wanted_shape in name}
-print("| order, columns, points |", " | ".join(shapes), "|\n" + "|---" * (1 + len(shapes)) + "|")
+print(
+    "| order, columns, points | ours on the first, ms |", " | ".join(shapes), "|\n" + "|---" * (2 + len(shapes)) + "|"
+)
 for name, job in JOBS.items():
     for dtype in job.dtypes if wanted_job in name else ():
-        cells = []
+        results = []
         for group, count in shapes.values():
             x = torch.rand(count, len(group.columns), dtype=dtype, generator=torch.Generator().manual_seed(0))
-            cells.append(ratio(job, group, x) if count <= job.most_points and x.numel() <= job.most_numbers else "–")
-        print("|", name + (", float32" if dtype == torch.float32 else ""), "|", " | ".join(cells), "|", flush=True)
+            feasible = count <= job.most_points and x.numel() <= job.most_numbers
+            results.append(compare(job, group, x) if feasible else (math.nan, "–"))
+        label, cells = name + (", float32" if dtype == torch.float32 else ""), (cell for _, cell in results)
+        print(f"| {label} | {1e3 * results[0][0]:.1f} |", " | ".join(cells), "|", flush=True)

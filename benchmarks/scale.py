@@ -16,6 +16,7 @@ from timing import seconds, timed
 
 import torch_invariant as ti
 from torch_invariant.groups import Symmetric
+from torch_invariant.linalg.cholesky import gram_of
 
 sys.path.append(str(Path(__file__).parents[1] / "examples"))
 
@@ -80,7 +81,7 @@ def nystrom():
         f"{len(model.model_.centers):,} centres: 1,000,000 rows {whole:.0f} s, {peak():.1f} GB; a tenth {tenth:.1f} s"
     )
 
-    # The peer gets our centres and their factor for nothing.
+    # The peer gets our centres and their factor for nothing, and our product of one triangle.
     kernel, centers = peer_kernel(MaternKernel(2.5).double(), Symmetric(4)), model.model_.centers
 
     def by_peer(rows, side):
@@ -88,7 +89,7 @@ def nystrom():
         for x, targets in zip(*(torch.tensor(v[:rows]).split(4096) for v in (X, y - y[:rows].mean())), strict=True):
             strips = [torch.cat([kernel.forward(a, b) for b in centers.split(side)], 1) for a in x.split(side)]
             features = torch.linalg.solve_triangular(model.model_.prior_factor, torch.cat(strips).T, upper=False)
-            gram, moments = gram.addmm_(features, features.T), moments + features @ targets
+            gram, moments = gram.add_(gram_of(features.T)), moments + features @ targets
         return torch.linalg.solve_triangular(
             model.model_.prior_factor.T, torch.linalg.solve(gram, moments)[:, None], upper=True
         )

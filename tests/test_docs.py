@@ -33,8 +33,10 @@ def _scratch_space(monkeypatch, tmp_path):
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_snippets_run_without_warnings(page, recwarn):
-    exec(compile("\n".join(SNIPPET.findall(page.read_text("utf-8"))), page.name, "exec"), {"__name__": __name__})
+def test_snippets_run_without_warnings(page, recwarn, tmp_path, monkeypatch):
+    (tmp_path / f"snippets_of_{page.stem}.py").write_text("\n".join(SNIPPET.findall(page.read_text("utf-8"))), "utf-8")
+    monkeypatch.syspath_prepend(tmp_path)
+    import_module(f"snippets_of_{page.stem}")
     assert not [
         str(warning.message) for warning in recwarn if issubclass(warning.category, UserWarning | RuntimeWarning)
     ]
