@@ -11,6 +11,8 @@ _ROUTING = ", ".join(f"set_{method}_request" for method in ("fit", "predict", "s
 autodoc_default_options = {"members": True, "exclude-members": _ROUTING}
 autodoc_typehints, autodoc_inherit_docstrings, napoleon_use_ivar = "none", False, True
 
+strip_signature_backslash = True  # keeps the underscore of fitted attributes
+
 sphinx_gallery_conf = {
     "examples_dirs": "../examples",
     "gallery_dirs": "gallery",

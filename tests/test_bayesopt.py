@@ -131,3 +131,17 @@ def test_a_batch_for_a_list_of_models():
     total = acq.GenericMCObjective(lambda y, X=None: y.sum(-1))
     function = acq.qLogExpectedImprovement(ModelListGP(fitted(), fitted()), 1.0, objective=total)
     assert optimize_batch(function, BOUNDS.tolist(), 2, num_restarts=1, raw_samples=8)[0].shape == (2, 4)
+
+
+def test_a_replaced_candidate_keeps_the_constraints():
+    class TotalMean(acq.AcquisitionFunction):
+        def forward(self, X):
+            return self.model.posterior(X).mean.sum((-2, -1))
+
+    below = [(torch.tensor([0, 1]), -torch.ones(2).double(), 4.0)]  # the first two add up to -4 at most
+    batch, _ = optimize_batch(
+        TotalMean(fitted()), BOUNDS, 4, 2, 32, fixed_features={2: 33.0}, inequality_constraints=below
+    )
+    assert (batch[:, 2] == 33).all()
+    assert (batch[:, :2].sum(1) <= -4 + 1e-6).all()
+    assert torch.pdist(batch[:, :2].sort().values).min() > 1e-4

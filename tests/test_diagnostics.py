@@ -150,6 +150,7 @@ def test_column_names_stay_text():
     assert "&lt;script&gt;" in page
     figure = Figure()
     assert ti.plots.split(model, figure.subplots(), columns=[1]).get_xlabel() == "$a_$"
+    assert ti.plots.split(model, figure.subplots(), columns=["$a_$"]).get_xlabel() == "$a_$"
     figure.draw_without_rendering()  # would fail on it as a formula
 
 

@@ -123,6 +123,8 @@ def test_targets_that_share_a_kernel_share_a_factorisation():
 def test_long_fits_show_progress(monkeypatch, capsys):
     ti.fit(ti.InvariantGP(*sample(), Symmetric(2)), progress=False)
     monkeypatch.setattr("torch_invariant.progress.QUIET_SECONDS", 0)
+    ti.fit(ti.InvariantGP(*sample(), Symmetric(2)))  # not in a log
+    monkeypatch.setattr("sys.stderr.isatty", lambda: True)
     ti.fit(ti.InvariantGP(*sample(), Symmetric(2)), progress=False)
     assert not capsys.readouterr().err
     ti.fit(ti.InvariantGP(*sample(), Symmetric(2)))

@@ -200,3 +200,19 @@ def test_extreme_lengthscales(profile, width, lengthscale):
     kernel, x = make(profile, width, group=groups.Dihedral(4)), points(5, width)
     kernel.base_kernel.base_kernel.lengthscale = lengthscale
     assert_same_gradients(kernel(x), double_sum(kernel.base_kernel, kernel.group, x, x), kernel.parameters())
+
+
+def test_a_long_sum_keeps_its_digits_in_single_precision():
+    kernel = InvariantKernel(gk.MaternKernel(0.5).initialize(lengthscale=1000.0), groups.Symmetric(7))
+    x = points(5, 7).float()
+    expected = double_sum(copy.deepcopy(kernel.base_kernel).double(), kernel.group, x.double(), x.double(), left=False)
+    assert methods(kernel, x) == [FUSED_1]
+    assert_close(kernel(x), expected, 1e-6)
+    assert_close(kernel(x, diag=True), expected.diagonal(), 1e-6)
+
+
+def test_a_small_gram_matrix_may_be_changed_in_place():
+    kernel, x = make("matern52", 4), points(6, 4)
+    found, expected = kernel(x).to_dense(), double_sum(kernel.base_kernel, kernel.group, x, x)
+    found.diagonal().add_(0.1)
+    assert_same_gradients(found, expected + 0.1 * torch.eye(6).double(), kernel.parameters())

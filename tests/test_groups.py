@@ -254,3 +254,15 @@ def test_names_resolve_to_positions():
 def test_bad_arguments_are_explained(call, message):
     with pytest.raises(ValueError, match=message):
         call()
+
+
+@pytest.mark.parametrize("kind", [Symmetric, Cyclic, Dihedral, SignedPermutations])
+def test_blocks_without_their_outer_brackets_are_refused(kind):
+    with pytest.raises(TypeError, match=r"\(\[\[0, 1\], \[2, 3\]\]\)"):
+        kind([0, 1], [2, 3])
+
+
+def test_images_of_lists_and_arrays():
+    group, x = SignFlips(2), np.array([[1.0, 2.0]])[:, ::-1]
+    assert group.orbit(x).tolist() == group.orbit(x.tolist()).tolist() == group.orbit(torch.tensor(x.copy())).tolist()
+    assert group.random_images(x).abs().tolist() == x.tolist()

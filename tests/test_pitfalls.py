@@ -300,3 +300,38 @@ def test_an_operator_does_not_follow_later_changes_of_the_kernel():
         expected, operator = plain(with_lengthscale(base), x, x), ExactKernel(base)(x)
         base.lengthscale = 5.0
         assert_close(operator, expected)
+
+
+@pytest.mark.parametrize("wrap", [ExactKernel, lambda base: InvariantKernel(base, SWAP)])
+def test_a_batch_as_long_as_the_diagonal(wrap):
+    kernel = wrap(perturbed(gk.SpectralMixtureKernel(2, ard_num_dims=2, batch_shape=torch.Size([3]))))
+    x = points(3, 2)
+    assert_close(kernel(x, diag=True), kernel(x).to_dense().diagonal(dim1=-2, dim2=-1))
+
+
+@pytest.mark.parametrize("strategy", ["reverse-mode", "forward-mode"])
+@pytest.mark.parametrize("group", [SWAP, groups.Symmetric(9)], ids=["sum", "closed form"])
+def test_vectorised_jacobians(strategy, group):
+    x, y, kernel = points(6, 9), points(6), InvariantKernel(perturbed(gk.RBFKernel()), group)
+
+    def outputs(new):
+        likelihood = kernel(new).add_jitter(0.1).inv_quad_logdet(y[:3, None], logdet=True)
+        return kernel(new, x).to_dense(), kernel(new, diag=True), torch.stack(likelihood)
+
+    jacobian, new = torch.autograd.functional.jacobian, points(3, 9)
+    torch.testing.assert_close(jacobian(outputs, new, vectorize=True, strategy=strategy), jacobian(outputs, new))
+
+
+def test_a_low_rank_update_keeps_exact_solves():
+    x, y, update = points(900, 2), points(900), points(900, 2)
+    matrix = InvariantKernel(gk.MaternKernel().double(), SWAP)(x).add_jitter(1e-4).add_low_rank(update)
+    assert_close(matrix.to_dense() @ matrix.solve(y), y, 1e-7)
+
+
+def test_a_variance_that_is_lost_in_rounding_claims_no_certainty():
+    x, new = points(60, 2), points(200, 2)
+    base = gk.ScaleKernel(InvariantKernel(gk.RBFKernel().initialize(lengthscale=300.0), SWAP)).double()
+    y = x.square().sum(-1) + 0.01 * torch.randn(60)
+    with warnings.catch_warnings(action="ignore"):
+        posterior = OwnGP(x, y, base.initialize(outputscale=1e12), noise=1e-4).eval()(new)
+        assert ((posterior.mean - new.square().sum(-1)).abs() < 2 * posterior.stddev).double().mean() > 0.9

@@ -117,12 +117,21 @@ def test_it_works_where_no_cache_can_be_written(tmp_path):
 @pytest.mark.skipif(
     platform.machine() != "x86_64" or not binding.get_host_cpu_features().get("avx2"), reason="needs AVX2"
 )
+def test_with_avx_switched_off(tmp_path):
+    code = "check(); from torch_invariant.averaging.fused import lanes; print(lanes.HAS_AVX512)"
+    assert run(CHECK + code, NUMBA_ENABLE_AVX="0", NUMBA_CACHE_DIR=str(tmp_path)) == ["False"]
+
+
+@pytest.mark.skipif(
+    platform.machine() != "x86_64" or not binding.get_host_cpu_features().get("avx2"), reason="needs AVX2"
+)
 def test_the_lanes_of_avx2(tmp_path):
     code = """
 import test_fused
 for width in (6, 7):
     test_fused.test_each_profile("rq", width, ard=False)
     test_fused.test_each_profile_in_single_precision("rq", width, ard=True)
+test_fused.test_tables_of_shared_differences(*test_fused.TABLED["flips"], "matern52", ard=False)
 print(test_fused.LANES)
 """
     features = {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": "+avx,+avx2,+fma", "NUMBA_CACHE_DIR": str(tmp_path)}

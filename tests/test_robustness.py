@@ -77,3 +77,12 @@ def test_a_fitted_model_keeps_its_own_feature_map():
     np.testing.assert_array_equal(model.predict(X), before)
     with pytest.raises(ValueError, match="minimum of 2"):
         model.fit(X[:1], Y[:1])
+
+
+def test_one_lengthscale_for_columns_in_different_units_is_pointed_out():
+    x = np.random.default_rng(0).random((60, 5)) * [1e3, 1e3, 1e3, 1e3, 1]
+    y, group = x[:, 4] + 0.01 * np.random.default_rng(1).standard_normal(60), groups.Symmetric(4)
+    with pytest.warns(UserWarning, match="different units"):
+        ti.GPRegressor(group, MaternKernel()).fit(x, y)
+    tied = ti.tie_lengthscales(MaternKernel(ard_num_dims=5), group)
+    assert ti.GPRegressor(group, tied).fit(x[:40], y[:40]).score(x[40:], y[40:]) > 0.99

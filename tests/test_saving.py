@@ -224,3 +224,28 @@ if __name__ == "__main__":
         if not (SAVED / f"{name}.ti").exists():
             ti.save(model := make(), SAVED / f"{name}.ti")
             (SAVED / f"{name}.json").write_text(json.dumps(outputs(model).tolist()) + "\n")
+
+
+def test_a_group_that_was_saved_with_stray_arguments_loads(tmp_path):
+    group = groups.Symmetric([0, 1])
+    vars(group)["arguments"] += ((2, 3),)
+    ti.save(ti.InvariantKernel(kernels.RBFKernel(), group), tmp_path / "model")
+    assert ti.load(tmp_path / "model").group == groups.Symmetric(2)
+
+
+class Variational(gpytorch.models.ApproximateGP):
+    def __init__(self):
+        distribution = gpytorch.variational.CholeskyVariationalDistribution(5)
+        super().__init__(gpytorch.variational.VariationalStrategy(self, torch.tensor(X[:5]), distribution))
+        self.kernel = ti.InvariantKernel(kernels.RBFKernel(), groups.Cyclic(4))
+
+    def forward(self, x):
+        return gpytorch.distributions.MultivariateNormal(x[..., 0] * 0, self.kernel(x))
+
+
+def test_a_variational_model(tmp_path):
+    model, x = Variational().double().eval(), torch.tensor(X)
+    expected = model(x)
+    ti.save(model, tmp_path / "model")
+    found = ti.load(tmp_path / "model", classes=[Variational])(x)
+    torch.testing.assert_close((found.mean, found.variance), (expected.mean, expected.variance))

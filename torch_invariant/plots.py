@@ -12,7 +12,7 @@ from .diagnostics import Eigensystem, LearningCurves, Parts
 from .diagnostics.fitted import Fitted, read_model
 from .diagnostics.functions import split_fitted
 from .diagnostics.samples import symmetrized
-from .groups.columns import is_count
+from .groups.columns import is_count, position
 from .groups.group import Group
 
 try:
@@ -62,12 +62,13 @@ def split(
     ax: Any = None,
     *,
     group: Group | None = None,
-    columns: Sequence[int] | None = None,
+    columns: Sequence[int | str] | None = None,
     target: int | None = None,
 ) -> Any:
     """A fitted function, its average and the rest: three lines on one axes, or three maps on three.
 
-    ``columns`` are the one or two to draw. Any others stay at their mean. The rest is as for ``diagnostics.split``.
+    ``columns`` are the one or two to draw, by position or name. Any others stay at their mean.
+    The rest is as for ``diagnostics.split``.
     """
     fitted = read_model(model, group, target)
     view, labels = _Slice(model, fitted, columns), ("$f$", r"$\bar f$", r"$f^\perp$")
@@ -94,7 +95,7 @@ def split(
 
 @torch.no_grad()
 def posterior(
-    model: Any, ax: Axes | None = None, *, columns: Sequence[int] | None = None, target: int | None = None
+    model: Any, ax: Axes | None = None, *, columns: Sequence[int | str] | None = None, target: int | None = None
 ) -> Axes:
     """The mean of a GP, with its data and their orbits, and in one dimension its 95% band. See ``split``."""
     fitted, gp = read_model(model, None, target), getattr(model, "model_", model)
@@ -121,13 +122,15 @@ def posterior(
 class _Slice:
     """A grid along one or two columns that covers the data and their images."""
 
-    def __init__(self, model: Any, fitted: Fitted, columns: Sequence[int] | None) -> None:
+    def __init__(self, model: Any, fitted: Fitted, columns: Sequence[int | str] | None) -> None:
         width = fitted.x.shape[1]
-        self.columns = list(range(width) if columns is None else columns)
+        names = list(getattr(model, "feature_names_in_", [f"column {column}" for column in range(width)]))
+        self.columns = [
+            position(c, names) if isinstance(c, str) else c for c in (range(width) if columns is None else columns)
+        ]
         known = all(is_count(column, least=0) and column < width for column in self.columns)
         if not known or len(self.columns) not in (1, 2) or len(set(self.columns)) < len(self.columns):
             raise ValueError(f"Choose one or two of the columns 0 to {width - 1} to draw, as in columns=[0, 1].")
-        names = getattr(model, "feature_names_in_", [f"column {column}" for column in range(width)])
         self.labels = [names[column] for column in self.columns]
         self.images = symmetrized(fitted.x, fitted.group, 0, _MOST_IMAGES * len(fitted.x))
         self.shows_data = len(self.columns) == width  # other points do not lie in the slice

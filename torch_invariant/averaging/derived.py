@@ -115,7 +115,7 @@ class Normalized(Average):
         with torch.no_grad():
             share = min(8 * torch.finfo(x.dtype).eps, self.least_share)
             rounding = share * self.base.diagonal(x, x) if share else 0
-            if self._may_underflow and not needs_plain_torch():
+            if self._may_underflow and not (needs_plain_torch() or x.is_meta):
                 self._check_range(x, variances)
         return inverse(root(torch.where(variances <= rounding, 0, variances)))
 

@@ -13,7 +13,7 @@ from torch import Tensor
 from ..groups.listing import Listing
 from .distances import centre_of, squared_distances
 from .elementwise import at_each
-from .expressions import Expression, on_both, select
+from .expressions import Expression, batch_of, on_both, select
 from .profiles import Profile
 
 
@@ -155,7 +155,9 @@ class Opaque(Expression):
 
     def diagonal(self, x1: Tensor, x2: Tensor) -> Tensor:
         if x2 is x1:  # the only case in which GPyTorch promises a diagonal
-            return self.function(self.parameters, x1, x2, True)
+            # Without the batch on x, GPyTorch would take n diagonals of n points for a matrix.
+            x1 = x1.expand(*batch_of(self, x1, x1), -1, -1)
+            return self.function(self.parameters, x1, x1, True)
         blocks = zip(x1.split(128, dim=-2), x2.split(128, dim=-2), strict=True)
         return torch.cat([self.dense(*block).diagonal(dim1=-2, dim2=-1) for block in blocks], dim=-1)
 

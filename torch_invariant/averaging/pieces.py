@@ -1,16 +1,20 @@
 """Sums of small pieces, differentiable to any order, that hold one piece's graph at a time."""
 
 from collections.abc import Callable, Iterable, Sequence
+from contextvars import ContextVar, copy_context
 from functools import partial
 from itertools import islice
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 Contribution = tuple[int, Any, Tensor]  # which output, where in it, and what to add
 Piece = Callable[..., list[Contribution]]
 Pieces = Callable[[], Iterable[Piece]]
+
+_IN_BATCHED_GRADIENT = ContextVar("in_batched_gradient", default=False)
 
 
 def add_up(pieces: Pieces, shape: Sequence[int], *tensors: Tensor) -> Tensor:
@@ -29,13 +33,32 @@ def add_up_gradients(
     def gradient_pieces() -> Iterable[Piece]:
         return (partial(_gradient_piece, piece, len(tensors), wanted) for piece in pieces())
 
-    gradients = iter(_Recomputed.apply(gradient_pieces, [tensors[n].shape for n in wanted], *tensors, *upstream))
-    return [next(gradients) if need else None for need in needs]
+    def whole(*inputs: Tensor) -> list[Contribution]:
+        _IN_BATCHED_GRADIENT.set(True)
+        return [(n, None, value) for n, value in enumerate(_add_up(pieces, [part.shape for part in upstream], inputs))]
+
+    if any(map(_is_batched, upstream)):
+        parts = copy_context().run(_gradient_piece, whole, len(tensors), wanted, *tensors, *upstream)
+        found = {number: gradient for number, _, gradient in parts}
+    else:
+        found = dict(
+            enumerate(_Recomputed.apply(gradient_pieces, [tensors[n].shape for n in wanted], *tensors, *upstream))
+        )
+    return [found.get(wanted.index(number)) if need else None for number, need in enumerate(needs)]
 
 
 def needs_plain_torch() -> bool:
-    """Whether ``torch.func`` is tracing us. It cannot see into a recomputation or a compiled loop."""
-    return torch._C._are_functorch_transforms_active()
+    """Whether ``torch.func`` or forward mode is tracing us. Neither sees into a recomputation or a compiled loop."""
+    return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0 or _IN_BATCHED_GRADIENT.get()
+
+
+def needs_torch_gradient(upstream: Tensor) -> bool:
+    """Whether a backward pass must itself be differentiable, or serves many rows of a Jacobian at once."""
+    return torch.is_grad_enabled() or _is_batched(upstream)
+
+
+def _is_batched(tensor: Tensor) -> bool:
+    return torch._C._functorch.is_legacy_batchedtensor(tensor) or torch._C._functorch.is_batchedtensor(tensor)
 
 
 def _add_up(pieces: Pieces, shapes: Sequence[Sequence[int]], tensors: Sequence[Tensor]) -> tuple[Tensor, ...]:
@@ -56,7 +79,11 @@ def _gradient_piece(piece: Piece, count: int, wanted: list[int], *tensors: Tenso
             tensor = inputs[number]
             attached = higher_order and tensor.requires_grad
             inputs[number] = tensor.view_as(tensor) if attached else tensor.detach().requires_grad_()
-        parts = [(value, upstream[n][index]) for n, index, value in piece(*inputs) if value.requires_grad]
+        parts = [
+            (value, upstream[n] if index is None else upstream[n][index])
+            for n, index, value in piece(*inputs)
+            if value.requires_grad
+        ]
         if not parts:
             return []
         gradients = torch.autograd.grad(

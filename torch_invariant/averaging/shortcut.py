@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .pieces import add_up_gradients, needs_plain_torch
+from .pieces import add_up_gradients, needs_plain_torch, needs_torch_gradient
 
 _LANES = 32  # the most that a vector of float64 has
 
@@ -48,7 +48,7 @@ class _Compiled(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
         shortcut, tensors, needs = ctx.shortcut, ctx.saved_tensors, ctx.needs_input_grad[1:]
-        if not torch.is_grad_enabled():
+        if not needs_torch_gradient(upstream):
             return None, *shortcut.backward(upstream.contiguous(), needs, *tensors)
         whole = [lambda *inputs: [(0, ..., shortcut.plain(*inputs))]]
         return None, *add_up_gradients(lambda: whole, tensors, needs, [upstream])

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from botorch.acquisition import AcquisitionFunction
 from botorch.optim import optimize_acqf
-from botorch.utils.sampling import draw_sobol_samples
+from botorch.optim.initializers import gen_batch_initial_conditions
 from gpytorch.kernels import RBFKernel
 from torch import Tensor
 
@@ -18,12 +18,20 @@ _LENGTHSCALE = 0.1
 
 
 def optimize_batch(
-    acquisition: AcquisitionFunction, bounds: Any, q: int, num_restarts: int = 10, raw_samples: int = 512
+    acquisition: AcquisitionFunction,
+    bounds: Any,
+    q: int,
+    num_restarts: int = 10,
+    raw_samples: int = 512,
+    *,
+    fixed_features: dict[int, float] | None = None,
+    inequality_constraints: Any = None,
+    equality_constraints: Any = None,
 ) -> tuple[Tensor, Tensor]:
     """``optimize_acqf`` for an ``InvariantSingleTaskGP``, with the promise that no two candidates share an orbit.
 
     Most acquisition functions gain nothing from such a pair, but don't forbid it. A repeat is replaced by the best of
-    ``raw_samples`` other points.
+    ``raw_samples`` other points. The constraints are those of ``optimize_acqf``, each on one candidate.
     """
     models: Any = getattr(acquisition.model, "models", [acquisition.model])
     if not all(isinstance(model, InvariantSingleTaskGP) for model in models):
@@ -37,11 +45,16 @@ def optimize_batch(
         correlations = torch.stack([kernel(scale(points), scale(earlier)).to_dense() for kernel, scale in kernels])
         return (correlations > 1 - _SAME).all(0).any(-1)
 
-    batch, _ = optimize_acqf(acquisition, bounds, q, num_restarts, raw_samples)
+    limits: dict[str, Any] = {
+        "fixed_features": fixed_features,
+        "inequality_constraints": inequality_constraints,
+        "equality_constraints": equality_constraints,
+    }
+    batch, _ = optimize_acqf(acquisition, bounds, q, num_restarts, raw_samples, **limits)
     with torch.no_grad():
         for index in range(1, q):
             if repeats(batch[index : index + 1], batch[:index]):
-                others = draw_sobol_samples(bounds, raw_samples, 1)[:, 0]
+                others = gen_batch_initial_conditions(acquisition, bounds, 1, raw_samples, raw_samples, **limits)[:, 0]
                 others = others[~repeats(others, batch)]
                 if not len(others):
                     raise ValueError(f"The bounds hold too few different orbits for a batch of {q}. Lower q.")

@@ -11,7 +11,7 @@ from ..averaging.expressions import Expression
 from ..groups.group import Group
 from ..kernels import InvariantKernel, ResidualKernel
 from ..linalg.choice import prepare
-from ..linalg.cholesky import Cholesky
+from ..linalg.cholesky import Cholesky, unexplained
 from ..linalg.exact import ExactDense
 from ..models.estimators import KernelRidge
 from ..models.reading import read_points, read_sample
@@ -99,7 +99,7 @@ def split_posterior(model: Any, x: Any, group: Group | None = None, *, target: i
 
     def predict(function: KernelFunction, prior: Tensor) -> Prediction:
         explained = [solver.whiten(block.T).square().sum(0) for block in row_blocks(function.kernel, x, fitted.x)]
-        return Prediction(function(x), (prior - torch.cat(explained)).clamp_min(0).sqrt())
+        return Prediction(function(x), unexplained(prior, torch.cat(explained)).sqrt())
 
     return Parts(*map(predict, functions, priors))
 

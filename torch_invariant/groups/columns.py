@@ -51,6 +51,6 @@ def position(column: Column, names: Sequence[str]) -> int:
         return column
     if names.count(column) != 1:
         raise ValueError(
-            f"The group names column {column!r}, which the data must have exactly once; its columns are {list(names)}."
+            f"Column {column!r} is named, which the data must have exactly once; its columns are {list(names)}."
         )
     return names.index(column)

@@ -6,6 +6,7 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
+import torch
 from scipy import sparse
 from torch import Tensor
 
@@ -81,14 +82,16 @@ class Group:
             listings[width] = hardest._make_listing(self, self._positions(width), width)
         return listings[width]
 
-    def orbit(self, x: Tensor) -> Tensor:
+    def orbit(self, x: Any) -> Tensor:
         """All images of ``x``, with shape ``(order, *x.shape)``. The first is ``x`` itself."""
+        x = _as_tensor(x)
         listing = self.on(x.shape[-1])
         listing.check_listable()
         return listing.images(x[..., None, :], listing.elements(0, self.order))[..., 0, :].movedim(-2, 0)
 
-    def random_images(self, x: Tensor, seed: int = 0) -> Tensor:
+    def random_images(self, x: Any, seed: int = 0) -> Tensor:
         """Each row of ``x``, moved by a random element of its own. The group may be of any size."""
+        x = _as_tensor(x)
         rows = (x if x.is_floating_point() else x.double()).reshape(-1, x.shape[-1])
         return self.on(x.shape[-1]).random_images(rows, np.random.default_rng([seed, 1])).reshape(x.shape)
 
@@ -214,6 +217,10 @@ def as_group(group: Group | None) -> Group:
             f"group must come from torch_invariant.groups, such as Symmetric(3), or be None; found {group!r}."
         )
     return group
+
+
+def _as_tensor(x: Any) -> Tensor:
+    return x if isinstance(x, Tensor) else torch.from_numpy(np.array(x, order="C"))
 
 
 def _abridge(argument: object) -> str:

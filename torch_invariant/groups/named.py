@@ -4,7 +4,7 @@ import math
 from abc import abstractmethod
 from collections.abc import Iterator, Sequence
 from functools import cached_property
-from typing import Any
+from typing import Any, Never
 
 import numpy as np
 from scipy import sparse
@@ -43,12 +43,17 @@ class _Named(Group):
 class _OfBlocks(_Named):
     """A group that moves whole blocks of columns. A single column is a block of one."""
 
-    def __init__(self, columns: Columns, *arguments: Any) -> None:
-        blocks = read_blocks(columns)
+    blocks: Blocks
+
+    def __init__(self, columns: Columns, *_: Never) -> None:
+        if _:
+            name = type(self).__name__
+            raise TypeError(f"{name} takes one argument. Put the columns or blocks in a list: {name}({[columns, *_]}).")
+        self._hold(read_blocks(columns))
+
+    def _hold(self, blocks: Blocks, *arguments: Any) -> None:
         vars(self)["blocks"] = blocks
         super().__init__(flatten(blocks), blocks if len(blocks[0]) > 1 else flatten(blocks), *arguments)
-
-    blocks: Blocks
 
     def resolve(self, names: Sequence[str]) -> Group:
         names = list(names)
@@ -141,7 +146,7 @@ class SignFlips(_OfBlocks):
                 f"center must be one finite number, or one for each of the {len(flatten(blocks))} columns; "
                 f"found {center!r}."
             )
-        super().__init__(blocks, plain(centers.squeeze()))
+        self._hold(blocks, plain(centers.squeeze()))
 
     def _cycles(self) -> Iterator[Cycle]:
         if len(self.blocks) > MAX_FLIPS:

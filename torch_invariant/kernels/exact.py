@@ -15,8 +15,9 @@ from .prediction import KernelMatrix
 class ExactKernel(WrappingKernel):
     """The same kernel, with Cholesky's likelihood, means and variances at every size.
 
-    Above 800 points GPyTorch turns to loose iterative solves. Our kernels prevent that by themselves, also
-    under ``ScaleKernel``, but GPyTorch's sums and products give them no say. Wrap the whole kernel then.
+    Above 800 points GPyTorch turns to loose iterative solves. In a model, our kernels prevent that by themselves, also
+    under ``ScaleKernel``, but GPyTorch's sums and products give them no say. Wrap the whole kernel then, and to call
+    ``solve`` on a scaled kernel yourself.
 
     >>> from gpytorch.kernels import LinearKernel, RBFKernel
     >>> from torch_invariant import InvariantKernel, groups

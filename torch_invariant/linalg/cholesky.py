@@ -9,7 +9,7 @@ from linear_operator.utils.errors import NanError, NotPSDError
 from linear_operator.utils.warnings import NumericalWarning
 from torch import Tensor
 
-from ..averaging.pieces import needs_plain_torch
+from ..averaging.pieces import needs_plain_torch, needs_torch_gradient
 from ..progress import progress_bar
 from ..solvers import SolveResult
 
@@ -17,6 +17,7 @@ _PANEL = 144
 _WIDE_PANEL = 512
 _AT_ONCE = 6_000  # an interrupt has to wait for LAPACK, so larger matrices are factored in panels
 _RUN_ENTRIES = 1 << 21
+_LEAST_VARIANCE = 8  # roundings of the prior
 _QUIET_JITTER = 1e3  # in units of rounding error
 _MAX_JITTER = {torch.float64: 1e-6, torch.float32: 1e-3}
 
@@ -110,6 +111,13 @@ def inv_quad_logdet(matrix: Tensor, diagonal: Tensor, right: Tensor) -> tuple[Te
     return _InvQuadLogdet.apply(matrix, diagonal, right)
 
 
+def unexplained(prior: Tensor, explained: Tensor) -> Tensor:
+    """A posterior variance. What rounding could hide counts as unknown, since a variance of 0 would claim certainty."""
+    return torch.maximum(
+        prior - explained, _LEAST_VARIANCE * torch.finfo(prior.dtype).eps * prior.detach().clamp_min(0)
+    )
+
+
 def gram_of(columns: Tensor) -> Tensor:
     """``columnsᵀ columns``, for little more than the work of one triangle."""
     size = columns.shape[1]
@@ -171,7 +179,7 @@ class _InvQuadLogdet(torch.autograd.Function):
         solver = Cholesky.of(matrix, diagonal) if higher_order else Cholesky(factor)
         solution = solver.solve(right)
         weighted = solution * d_quad[..., None, :]
-        if higher_order or right.dim() > 2:
+        if needs_torch_gradient(d_quad) or needs_torch_gradient(d_logdet) or right.dim() > 2:
             outer = (weighted @ solution.mT).sum_to_size(matrix.shape)
             d_matrix = solver.inverse() * d_logdet[..., None, None] - outer
         else:

@@ -34,7 +34,7 @@ def remembered(method: Callable[[Any], Value]) -> Callable[[Any], Value]:
 
 
 class ExactSolves(LinearOperator):
-    """Replaces each route by which linear_operator turns to conjugate gradients or Lanczos."""
+    """Never turns to conjugate gradients or Lanczos, nor does a sum or product in which it comes first."""
 
     MATRICES_TO_SOLVE = 3  # the matrix, its factor and one to spare
 
@@ -65,6 +65,9 @@ class ExactSolves(LinearOperator):
 
     def add_diagonal(self, diag: Tensor) -> LinearOperator:
         return ExactSum(*super().add_diagonal(diag).linear_ops)
+
+    def add_low_rank(self, low_rank_mat: Tensor, *_: Any, **__: Any) -> LinearOperator:
+        return self + low_rank_mat @ low_rank_mat.mT
 
     def __add__(self, other: Any) -> LinearOperator:
         if isinstance(other, Tensor):

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from ..averaging.expressions import broadcast
 from .choice import Solver
-from .cholesky import Cholesky
+from .cholesky import Cholesky, unexplained
 from .exact import ByDense, remembered
 from .iterative import Iteration
 from .kernel_operator import KernelOperator
@@ -36,10 +36,10 @@ class PosteriorCovariance(ByDense):
     def _diagonal(self) -> Tensor:
         prior, step = self.prior.diagonal(), max(1, self._solver.run_length // max(1, self.cross.batch_shape.numel()))
         if not isinstance(self.cross, KernelOperator) or self.shape[-1] <= step:
-            return (prior - self._solver.explained(self.cross.to_dense().mT, prior)).clamp_min(0)
+            return unexplained(prior, self._solver.explained(self.cross.to_dense().mT, prior))
         runs = self.cross.row_blocks(step)
         explained = [self._solver.explained(self.cross[..., rows, :].to_dense().mT, prior[..., rows]) for rows in runs]
-        return (prior - torch.cat(explained, dim=-1)).clamp_min(0)
+        return unexplained(prior, torch.cat(explained, dim=-1))
 
     def _size(self) -> torch.Size:
         return (

@@ -1,6 +1,7 @@
 """scikit-learn estimators on the torch models."""
 
 import math
+import warnings
 from copy import deepcopy
 from functools import partial
 from numbers import Real
@@ -11,6 +12,7 @@ import torch
 from gpytorch.kernels import Kernel
 from gpytorch.models import IndependentModelList
 from sklearn.base import BaseEstimator, MultiOutputMixin, RegressorMixin
+from sklearn.exceptions import ConvergenceWarning
 from sklearn.utils.validation import check_array, validate_data
 from torch import Tensor
 
@@ -23,10 +25,15 @@ from .gp import InvariantGP
 from .nystrom import SparseGP, fit_nystrom
 from .reading import group_for, read_device
 from .ridge import AVERAGING, Ridge, RidgePredictor, choose_kernel, choose_ridge, fit_ridge, ridge_matrix
-from .starting import with_scale
+from .starting import target_spread, with_scale
 from .table import Table
 
 FIT_POINTS = 3_000
+_LEAST_LEAD = 3  # in log likelihood, over independent noise
+_ALL_NOISE_ADVICE = (
+    "With this kernel, the fit is no better than taking the targets for noise. If the columns have different "
+    "units, one lengthscale cannot serve them all: give it ard_num_dims and use tie_lengthscales, or leave it out."
+)
 
 
 class _Regressor(MultiOutputMixin, RegressorMixin, BaseEstimator):
@@ -75,7 +82,8 @@ class GPRegressor(_Regressor):
     Attributes:
         model_: the ``InvariantGP``, or an ``IndependentModelList`` of them if ``y`` had columns. With
             Nyström, a module for the mean that also has ``variance``, or a ``ModuleList`` of them.
-        fit_result_, solve_result_: the ``FitResult`` and the ``SolveResult``, or lists of them if ``y`` had columns.
+        fit_result_: the ``FitResult``, or a list of them if ``y`` had columns.
+        solve_result_: likewise, the ``SolveResult``.
         group_: the group, with positions in place of column names.
 
     >>> from torch_invariant.groups import Symmetric
@@ -136,6 +144,8 @@ class GPRegressor(_Regressor):
             models = [InvariantGP(x, y, self.group_, self._own_kernel(), soft=self.soft)]
             models += [InvariantGP(x, y, None)] if self.soft and self.kernel is None else []
             model, result = max(((m, fit(m, restarts=self.restarts)) for m in models), key=lambda r: log_evidence(*r))
+            if self.kernel is not None and _is_all_noise(y, result):
+                warnings.warn(_ALL_NOISE_ADVICE, ConvergenceWarning, stacklevel=2)
             return model, warn_unless_converged(result)
 
         x, y = rows(self.fit_points)
@@ -166,7 +176,6 @@ class KernelRidge(_Regressor):
 
     Attributes:
         model_: the fitted function, as a differentiable torch module.
-        alpha_, kernel_, dual_coef_, intercept_: its ridge, base kernel, weights and intercept.
         solve_result_: the ``SolveResult``.
         group_: the group, with positions in place of column names.
 
@@ -202,18 +211,22 @@ class KernelRidge(_Regressor):
 
     @property
     def alpha_(self) -> float:
+        """The ridge."""
         return self.model_.alpha
 
     @property
     def kernel_(self) -> Kernel:
+        """The base kernel."""
         return self.model_.base_kernel
 
     @property
     def dual_coef_(self) -> np.ndarray:
+        """The weight of each centre."""
         return self.model_.weights.numpy(force=True)
 
     @property
     def intercept_(self) -> Any:
+        """What is added to every prediction."""
         return self.model_.intercept.numpy(force=True)[()]
 
     def _fit(self, table: Table, solver: Exact | Nystrom) -> None:
@@ -239,6 +252,11 @@ class KernelRidge(_Regressor):
         matrix = partial(ridge_matrix, kernel, self.group_, self.averaging, x)
         matrix(x[:1]).check_size()  # refuses now what could never predict
         return kernel, choose_ridge(matrix(), y, centre) if self.alpha is None else float(self.alpha)
+
+
+def _is_all_noise(y: Tensor, result: FitResult) -> bool:
+    loss_of_noise = math.log(2 * math.pi * math.e) / 2 + target_spread(y).log().item()
+    return len(y) * (loss_of_noise - result.loss) < _LEAST_LEAD
 
 
 def _moments(model: InvariantGP | SparseGP, x: Tensor, with_std: bool) -> Tensor:

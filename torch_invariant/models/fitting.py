@@ -69,7 +69,7 @@ def fit_to_loss(
     was_training = model.training
     model.train()
     try:
-        with progress_bar("Fitting", "steps", disable=not progress) as bar:
+        with progress_bar("Fitting", "steps", shown=progress) as bar:
             result = _fit(model, loss, restarts, max_iterations, np.random.default_rng(seed), bar)
     except BaseException:
         for parameter, value in before:

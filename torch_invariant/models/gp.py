@@ -128,7 +128,7 @@ class InvariantGP(ExactGP):
         images = canonical(self.group.on(x.shape[-1]), x) if invariant else x
         return *prior_at(self, x, images, train_x), Normal
 
-    def _apply(self, fn: Callable[[Tensor], Tensor], *_: Any) -> "InvariantGP":
+    def _apply(self, fn: Callable[[Tensor], Tensor], *_: Any, **__: Any) -> "InvariantGP":
         self.prediction_strategy = self._predicted_at = None
         return super()._apply(fn)
 

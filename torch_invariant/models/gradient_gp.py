@@ -15,7 +15,7 @@ from ..averaging.expansion import Expansion
 from ..groups.group import Group
 from ..kernels.base import Hyperparameter
 from ..kernels.describe import describe
-from ..linalg.cholesky import Cholesky, factor_in_place
+from ..linalg.cholesky import Cholesky, factor_in_place, unexplained
 from ..linalg.memory import check_memory
 from ..progress import progress_bar
 from .fitting import log_prior
@@ -115,8 +115,8 @@ class GradientGP(gpytorch.Module):
             cross = torch.cat([derivatives.covariance(run, derivatives.orbits(part)) for part in parts], dim=2)
             design = self.design(given.rows(slice(start, start + 4 * step)))
             explained = solver.whiten(cross.flatten(2).flatten(0, 1).T + train_design @ design.T).square().sum(0)
-            left = (design.square().sum(1) - explained).view(-1, sites.each)
-            results.append((derivatives.variances(run) + left).clamp_min(0))
+            prior = derivatives.variances(run) + design.square().sum(1).view(-1, sites.each)
+            results.append(unexplained(prior, explained.view_as(prior)))
         return torch.cat(results) + self._noise(sites).view(-1, sites.each)
 
     @torch.no_grad()

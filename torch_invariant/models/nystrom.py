@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from ..linalg.cholesky import Cholesky, gram_of
+from ..linalg.cholesky import Cholesky, gram_of, unexplained
 from ..linalg.memory import check_memory
 from ..linalg.pivoting import pivoted_factor
 from ..progress import progress_bar
@@ -26,7 +26,7 @@ class SparseGP(RidgePredictor):
         """Of the function, without the noise."""
         x, model = read_points(x, self.centers), (self.base_kernel, self.group, self.averaging)
         features = Cholesky(self.prior_factor).whiten(ridge_matrix(*model, self.centers, x).to_dense().mT)
-        missed = (ridge_matrix(*model, x).diagonal() - features.square().sum(-2)).clamp_min(0)
+        missed = unexplained(ridge_matrix(*model, x).diagonal(), features.square().sum(-2))
         return missed + self.alpha * Cholesky(self.posterior_factor).whiten(features).square().sum(-2)
 
 

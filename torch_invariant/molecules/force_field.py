@@ -34,7 +34,8 @@ class ForceField(BaseEstimator):
         group: the reorderings of the atoms that keep the energy. By default ``atom_permutations`` finds them.
 
     Attributes:
-        group_, model_: that group, and the GP in torch.
+        group_: that group.
+        model_: the GP in torch.
     """
 
     model_: MolecularGP

@@ -15,6 +15,8 @@ from .names import FUNCTIONS, STATEFUL, known_classes, optional_class, user_name
 
 # Made again when they are needed.
 _CACHES = {"prediction_strategy", "_inv"}
+# A file may hold further arguments for these, which have no effect.
+_OF_COLUMNS_ALONE = {"groups.Symmetric", "groups.Cyclic", "groups.Dihedral", "groups.SignedPermutations"}
 _LEFT_OUT = {"_load_state_dict_pre_hooks", "_memoize_cache"}
 
 
@@ -119,7 +121,7 @@ class Decoder:
     def _group(self, name: str, arguments: Any) -> Group:
         if not issubclass(kind := self._class(name), Group):
             raise ValueError(f"{name} is not a group")
-        return kind(*self.decode(arguments))
+        return kind(*self.decode(arguments)[: 1 if name in _OF_COLUMNS_ALONE else None])
 
     def _object(self, name: str, state: dict[str, Any]) -> Any:
         value = self._keep(object.__new__(self._class(name)))

@@ -62,6 +62,7 @@ _LIBRARIES = (
     gpytorch.means,
     gpytorch.models,
     gpytorch.priors,
+    gpytorch.variational,
     torch.distributions,
     torch.nn,
 )

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ..expressions import batch_of, on_both
 from ..leaves import Profiled
-from ..pieces import add_up_gradients
+from ..pieces import add_up_gradients, needs_torch_gradient
 from ..shortcut import Shortcut, is_fusable
 from ..tiled import TERM_WIDTH, TiledAverage
 
@@ -43,7 +43,7 @@ class FusedAverage(TiledAverage):
         return _Fused.apply(self, torch.is_grad_enabled(), x1, x2, *self.tensors)
 
     def diagonal(self, x1: Tensor, x2: Tensor) -> Tensor:
-        if self.inner.profile.reads_norms or not x1.numel() or not x2.numel():
+        if self.inner.profile.reads_norms or not x1.numel() or not x2.numel() or x1.shape[-2] != x2.shape[-2]:
             return super().diagonal(x1, x2)
         if x1.dim() > 2 and x1.shape == x2.shape and not self.batch_shape:  # to fill the lanes
             return self.diagonal(*on_both(lambda x: x.flatten(0, -2), x1, x2)).unflatten(0, x1.shape[:-1])
@@ -119,11 +119,12 @@ class _Fused(torch.autograd.Function):
         weights, _, scale = tensors
         *others, needs_weights, needs_theta, _ = ctx.needs_input_grad
         ctx.average, ctx.triangle = average, average.symmetric and x2 is x1
+        small = x1.shape[:-1].numel() * x2.shape[-2] <= _SMALL
         # With one lengthscale, its derivative costs next to nothing now, and saves the backward pass.
         keep = (
             with_grad
             and average.may_keep_derivative
-            and (average.terms >= _WORTH_KEEPING or x1.shape[:-1].numel() * x2.shape[-2] <= _SMALL)
+            and (average.terms >= _WORTH_KEEPING or small)
             and needs_weights
             and weights.shape[-1] == 1
             and not (needs_theta or any(others))
@@ -132,14 +133,16 @@ class _Fused(torch.autograd.Function):
         matrix, stretch = average.problem(x1, x2, ctx.triangle).values(keep)
         shape = (*batch_of(average, x1, x2), *matrix.shape[-2:])
         result = torch.from_numpy(matrix.reshape(shape))
-        ctx.save_for_backward(x1, x2, *tensors, *((result, torch.from_numpy(stretch.reshape(shape))) if keep else ()))
+        # A small result is copied, so that the caller may change it in place.
+        kept = (result.clone() if small else result, torch.from_numpy(stretch.reshape(shape))) if keep else ()
+        ctx.save_for_backward(x1, x2, *tensors, *kept)
         return result
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
         x1, x2, weights, theta, scale, *kept = ctx.saved_tensors
         average, needs = ctx.average, ctx.needs_input_grad[2:]
-        if torch.is_grad_enabled():
+        if needs_torch_gradient(upstream):
             pieces = partial(average.dense_pieces, x1, x1 if ctx.triangle else x2)
             return None, None, *add_up_gradients(pieces, (x1, x2, weights, theta, scale), needs, [upstream])
         if kept:

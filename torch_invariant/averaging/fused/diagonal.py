@@ -6,7 +6,7 @@ from typing import Any
 
 from .compiling import Array, cached_on_disk, register_module
 from .lanes import full, load, store
-from .tiles import Problem, add, clear, pack_columns, write_parameters
+from .tiles import RUN, Problem, add, clear, pack_columns, write_parameters
 
 
 def scratch_size(problem: Problem) -> int:
@@ -41,7 +41,7 @@ def compiled(profile: Callable[..., Any], radial: bool, backward: bool, precisio
             pack_columns(xs, problem.x[b, block * lanes : (block + 1) * lanes], every)
             pack_columns(ys, problem.y[b, block * lanes : (block + 1) * lanes], every)
             clear(d_weights, width)
-            given, values, theta_slopes = load(sums, number), zero, zero
+            given, values, latest, theta_slopes, count = load(sums, number), zero, zero, zero, 0
             for h in problem.right:
                 for g in problem.left:
                     s = zero
@@ -49,7 +49,9 @@ def compiled(profile: Callable[..., Any], radial: bool, backward: bool, precisio
                         x, y = load(xs, g[k]), load(ys, h[k])
                         s = s + ((x - y) * (x - y) if radial else x * y) * weights[k]
                     value, slope, theta_slope = profile(s, theta, problem.setting)
-                    values, theta_slopes = values + value, theta_slopes + theta_slope
+                    latest, theta_slopes, count = latest + value, theta_slopes + theta_slope, count + 1
+                    if count % RUN == 0:
+                        values, latest = values + latest, zero
                     if backward:
                         pull = given * scale * slope
                         for k in range(width):
@@ -57,6 +59,7 @@ def compiled(profile: Callable[..., Any], radial: bool, backward: bool, precisio
                             add(d_weights, k, pull * ((x - y) * (x - y) if radial else x * y))
                             add(d_points[number], g[k], pull * weights[k] * (2.0 * (x - y) if radial else y))
                             add(d_points[number], readings + h[k], pull * weights[k] * (2.0 * (y - x) if radial else x))
+            values = values + latest
             if backward:
                 write_parameters(d_parameters[number], d_weights, given * values, given * scale * theta_slopes, zero)
             else:

@@ -16,7 +16,7 @@ from ..distances import NARROW
 from .compiling import INLINED, Array, cached_on_disk, register_module
 from .lanes import full, load, store
 from .threads import carved
-from .tiles import Problem, Tile, add, clear, pack_columns, read_tile, unpack_columns, write_parameters, write_tile
+from .tiles import RUN, Problem, Tile, add, clear, pack_columns, read_tile, unpack_columns, write_parameters, write_tile
 
 _MAX_CELLS = 160  # which fill the first cache
 
@@ -76,6 +76,14 @@ def _fill(table: Table, columns: Array, first: int, row: Array, weights: Array) 
 
 
 @register_jitable(**INLINED)
+def _look_up(values: Array, cells: Array) -> Any:
+    distance = load(values, cells[0])
+    for bundle in range(1, len(cells)):
+        distance = distance + load(values, cells[bundle])
+    return distance
+
+
+@register_jitable(**INLINED)
 def _pull_back(table: Table, tile: Tile, first: int, row: Array, upstream: Any) -> None:
     cells = table.cells
     for cell in range(len(table.values)):
@@ -117,25 +125,22 @@ def compiled(profile: Callable[..., Any], backward: bool, precision: str) -> Cal
                         _fill(table, tile.columns, block * width, row, weights)
                         if backward:
                             clear(table.gradient, len(table.gradient))
-                        first = second = zero
-                        for g in range(len(places)):
-                            s = load(table.values, places[g, 0])
-                            for bundle in range(1, places.shape[1]):
-                                s = s + load(table.values, places[g, bundle])
-                            value, slope, theta_slope = profile(s, theta, problem.setting)
+                        upstream = load(tile.sums, entry)
+                        for start in range(0, len(places), RUN):
+                            first = second = zero
+                            for place in places[start : start + RUN]:
+                                s = _look_up(table.values, place)
+                                value, slope, theta_slope = profile(s, theta, problem.setting)
+                                first, second = first + value, second + (theta_slope if backward else slope * s)
+                                for bundle in range(len(place) if backward else 0):
+                                    add(table.gradient, place[bundle], slope)
                             if backward:
-                                first, second = first + value, second + theta_slope
-                                for bundle in range(places.shape[1]):
-                                    add(table.gradient, places[g, bundle], slope)
+                                d_scale, d_theta = d_scale + upstream * first, d_theta + upstream * second
                             else:
-                                first, second = first + value, second + slope * s
+                                add(tile.sums, entry, first)
+                                add(tile.stretches, entry, second)
                         if backward:
-                            upstream = load(tile.sums, entry)
-                            d_scale, d_theta = d_scale + upstream * first, d_theta + upstream * second
                             _pull_back(table, tile, block * width, row, upstream * scale)
-                        else:
-                            add(tile.sums, entry, first)
-                            add(tile.stretches, entry, second)
                 if backward and len(other):
                     unpack_columns(tile.column_gradient, other[b - b0], problem.right[h], weights)
             if backward:

@@ -19,6 +19,9 @@ from .compiling import INLINED, OPTIONS, Array
 from .lanes import full, load, store, total
 from .threads import carved
 
+RUN = 64
+"""Terms that are summed before they join the rest. One long sum would lose digits in float32."""
+
 
 class Problem(NamedTuple):
     x: Array  # (batch, rows, readings)
