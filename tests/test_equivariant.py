@@ -1,3 +1,4 @@
+import gpytorch
 import pytest
 import torch
 from gpytorch import kernels as gk
@@ -72,3 +73,27 @@ def test_a_vector_field_in_a_multitask_gp():
 def test_what_is_no_representation_is_refused(group, representation, cause):
     with pytest.raises(ValueError, match=cause):
         ti.EquivariantKernel(gk.RBFKernel(), group, representation)(points(2, 3))
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_error_bars_survive_a_fit_to_a_polynomial(seed):
+    """The scale grows until rounding matters, and the kernel's terms cancel."""
+
+    def forces(x):
+        return -(x**3) + x.roll(1, -1) + x.roll(-1, -1)
+
+    class Field(gpytorch.models.ExactGP):
+        def forward(self, x):
+            return gpytorch.distributions.MultitaskMultivariateNormal(0 * x, self.kernel(x))
+
+    torch.manual_seed(seed)
+    x, new = 2 * points(40, 5) - 1, 2 * points(50, 5) - 1
+    noise = gpytorch.likelihoods.MultitaskGaussianLikelihood(5, has_task_noise=False)
+    model, group = (
+        Field(x, forces(x) + 0.01 * torch.randn(40, 5), noise),
+        groups.Dihedral(5) * groups.SignFlips([range(5)]),
+    )
+    model.kernel = gpytorch.kernels.ScaleKernel(ti.EquivariantKernel(gpytorch.kernels.RBFKernel(), group, "vector"))
+    ti.fit(model.double())
+    posterior = model(new)
+    assert ((posterior.mean - forces(new)).abs() < 2 * posterior.stddev).double().mean() > 0.8

@@ -1,6 +1,9 @@
 """The Cholesky solver: factor once, solve often."""
 
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
 
@@ -20,6 +23,7 @@ _RUN_ENTRIES = 1 << 21
 _LEAST_VARIANCE = 8  # roundings of the prior
 _QUIET_JITTER = 1e3  # in units of rounding error
 _MAX_JITTER = {torch.float64: 1e-6, torch.float32: 1e-3}
+_NOTED: ContextVar[list[float] | None] = ContextVar("noted", default=None)
 
 
 @dataclass(frozen=True)
@@ -53,7 +57,9 @@ class Cholesky:
                 )
             extra = torch.where(failed[..., None], jitter * size, extra)
             factor, failed = _attempt(matrix, shift + extra)
-        if jitter > _QUIET_JITTER * limits.eps:
+        if jitter > _QUIET_JITTER * limits.eps and (noted := _NOTED.get()) is not None:
+            noted.append(jitter)
+        elif jitter > _QUIET_JITTER * limits.eps:
             message = f"Added {jitter:.0e} of its diagonal to a covariance that was singular. Raise the noise."
             warnings.warn(message, NumericalWarning, stacklevel=2)
         return cls(factor)
@@ -103,6 +109,16 @@ class Cholesky:
         return result
 
 
+@contextmanager
+def noting_jitter() -> Iterator[list[float]]:
+    """Collects the jitter of singular matrices in this thread, in place of warnings."""
+    token = _NOTED.set(noted := list[float]())
+    try:
+        yield noted
+    finally:
+        _NOTED.reset(token)
+
+
 def inv_quad_logdet(matrix: Tensor, diagonal: Tensor, right: Tensor) -> tuple[Tensor, Tensor]:
     """``rᵀA⁻¹r`` for each column ``r`` of ``right``, and ``log det A``, for ``A = matrix + diag(diagonal)``."""
     if needs_plain_torch():
@@ -112,10 +128,11 @@ def inv_quad_logdet(matrix: Tensor, diagonal: Tensor, right: Tensor) -> tuple[Te
 
 
 def unexplained(prior: Tensor, explained: Tensor) -> Tensor:
-    """A posterior variance. What rounding could hide counts as unknown, since a variance of 0 would claim certainty."""
-    return torch.maximum(
-        prior - explained, _LEAST_VARIANCE * torch.finfo(prior.dtype).eps * prior.detach().clamp_min(0)
-    )
+    """A posterior variance. What rounding could hide counts as unknown, since a variance of 0 would claim certainty.
+
+    A negative difference shows how large the rounding is, which can be far above the prior's if its terms cancel.
+    """
+    return torch.maximum((prior - explained).abs(), _LEAST_VARIANCE * torch.finfo(prior.dtype).eps * prior.detach())
 
 
 def gram_of(columns: Tensor) -> Tensor:

@@ -1,7 +1,6 @@
 """Hyperparameters by marginal likelihood."""
 
 import math
-import warnings
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
@@ -11,12 +10,12 @@ import numpy as np
 import torch
 from gpytorch.models import ExactGP
 from linear_operator.utils.errors import NanError, NotPSDError
-from linear_operator.utils.warnings import NumericalWarning
 from torch import Tensor
 from tqdm.auto import tqdm
 
 from ..groups.columns import is_count
 from ..kernels.prediction import with_exact_solves
+from ..linalg.cholesky import noting_jitter
 from ..progress import progress_bar
 from .coordinates import Coordinates
 from .lbfgs import LEAST_GAIN, minimize
@@ -146,7 +145,7 @@ class _Run:
 class _Objective:
     def __init__(self, loss: Loss, coordinates: Coordinates, bar: tqdm) -> None:
         self.loss, self.coordinates, self.bar = loss, coordinates, bar
-        self.evaluations = 0
+        self.evaluations, self.starts_singular = 0, False
 
     def minimize(self, start: np.ndarray, limits: np.ndarray, max_iterations: int) -> _Run:
         run = _Run(start)
@@ -170,8 +169,11 @@ class _Objective:
         self.evaluations += 1
         gradient_of = self.coordinates.write(position)
         try:
-            with warnings.catch_warnings(action="ignore", category=NumericalWarning):  # it is only a trial
+            with noting_jitter() as jitter:
                 loss = self.loss()
+            self.starts_singular |= bool(jitter) and self.evaluations == 1
+            if jitter and not self.starts_singular:
+                raise NotPSDError("Rounding has outgrown the noise, so the variances here would mean nothing.")
             value, gradient = loss.item(), gradient_of(loss)
             if not np.isfinite(value) or not np.isfinite(gradient).all():
                 raise NanError("The likelihood or its gradient is not finite. Check the kernel and its priors.")
