@@ -157,6 +157,11 @@ def test_lengthscales_that_are_all_tied_act_as_one():
     check(kernel, x, x)
 
 
+@narrow_and_wide
+def test_a_batch_that_repeats_its_second_input(width):
+    check(make("matern52", width), points(3, 2, 2, width), points(5, width).repeat(3, 2, 1, 1))
+
+
 def test_a_batch_of_lengthscales_keeps_its_derivatives():
     kernel, x = make("rbf", 4, group=groups.Dihedral(4), batch_shape=torch.Size([2])), points(3, 1, 5, 4)
     check(kernel, x, x)

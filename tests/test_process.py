@@ -103,6 +103,17 @@ print(child.exitcode, threads._pool.cache_info().currsize)
     assert run(CHECK + code) == ["0", "1"]
 
 
+def test_a_later_process_compiles_nothing(tmp_path):
+    code = """
+from numba.core import event
+with event.install_recorder("numba:compile") as recorder:
+    x = oracle.points(20, 5)
+    ti.GPRegressor(ti.groups.Symmetric(4)).fit(x, x.sum(-1).sin()).predict(x, return_std=True)
+print(bool(recorder.buffer))
+"""
+    assert [run(CHECK + code, NUMBA_CACHE_DIR=str(tmp_path)) for _ in range(2)] == [["True"], ["False"]]
+
+
 def test_it_works_where_no_cache_can_be_written(tmp_path):
     package = tmp_path / "torch_invariant"
     shutil.copytree(Path(torch_invariant.__file__).parent, package, ignore=shutil.ignore_patterns("__pycache__"))

@@ -130,8 +130,10 @@ class _Fused(torch.autograd.Function):
             and not (needs_theta or any(others))
             and bool(weights.all() and scale.all())
         )
-        matrix, stretch = average.problem(x1, x2, ctx.triangle).values(keep)
-        shape = (*batch_of(average, x1, x2), *matrix.shape[-2:])
+        ctx.unbatched = None if ctx.triangle or average.batch_shape else _unbatched(x1, x2)
+        a, b = ctx.unbatched or (x1, x2)
+        matrix, stretch = average.problem(a, b, ctx.triangle).values(keep)
+        shape = (*batch_of(average, x1, x2), x1.shape[-2], x2.shape[-2])
         result = torch.from_numpy(matrix.reshape(shape))
         # A small result is copied, so that the caller may change it in place.
         kept = (result.clone() if small else result, torch.from_numpy(stretch.reshape(shape))) if keep else ()
@@ -154,7 +156,7 @@ class _Fused(torch.autograd.Function):
             triangle = ctx.triangle and not with_y
             flat = gradient.reshape(-1, *gradient.shape[-2:]).contiguous().numpy(force=True)
             d_y, *d_parameters = average.problem(x, y, triangle).gradients(flat, with_y)
-            gradients = average.as_tensors(upstream.shape[:-2], [d_y] if with_y else [], d_parameters)
+            gradients = average.as_tensors(gradient.shape[:-2], [d_y] if with_y else [], d_parameters)
             return gradients if with_y else [None, *gradients]
 
         # The loop gives the gradient of the points in its lanes, so x1 takes a pass with the roles exchanged.
@@ -164,7 +166,17 @@ class _Fused(torch.autograd.Function):
             d_parameters = [part / 2 for part in d_parameters]
         else:
             if needs[0]:
-                d_x1, *d_parameters = by_columns(average.transposed(), x2, x1, upstream.mT, True)
+                (a, b), gradient = ctx.unbatched or (x1, x2), upstream.flatten(0, -2) if ctx.unbatched else upstream
+                d_x1, *d_parameters = by_columns(average.transposed(), b, a, gradient.mT, True)
+                d_x1 = d_x1.reshape(*upstream.shape[:-1], -1)
             if needs[1] or not needs[0]:
                 d_x2, *d_parameters = by_columns(average, x1, x2, upstream, needs[1])
         return None, None, d_x1, d_x2, *d_parameters
+
+
+def _unbatched(x1: Tensor, x2: Tensor) -> tuple[Tensor, Tensor] | None:
+    """Two matrices with the same sum and fuller lanes, if ``x2`` repeats one as GPyTorch does the training inputs."""
+    if x2.dim() < 3 or x1.shape[:-2] != x2.shape[:-2]:
+        return None
+    first = x2.detach()[(0,) * (x2.dim() - 2)]
+    return (x1.detach().flatten(0, -2), first) if torch.equal(x2, first.expand_as(x2)) else None
