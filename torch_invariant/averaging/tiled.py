@@ -154,7 +154,7 @@ class TiledAverage(Average):
     def _budget(self, x1: Tensor, x2: Tensor) -> int:
         """How many terms one tile may hold."""
         per_column = any(leaf.structure.form not in (Form.RADIAL, Form.DOT) for leaf in self._opaque)
-        each = max(self.inner.footprint, self.right.listing.width if per_column else 4) * self.inner.outputs**2
+        each = max(self.inner.footprint, 2 * self.right.listing.width if per_column else 4) * self.inner.outputs**2
         each += self.outputs**2 // self.right.count  # its share of the result
         numbers = _CPU_NUMBERS * (1 if x1.device.type == "cpu" else _ACCELERATOR_FACTOR)
         return max(1, numbers // (each * max(1, batch_of(self, x1, x2).numel())))
