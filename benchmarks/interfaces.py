@@ -19,15 +19,15 @@ from timing import seconds
 from torch_invariant.groups import Cyclic, SquareSymmetries, Symmetric
 
 SHAPES = {
-    "2, 2, 20": (Symmetric(2), 20),
-    "24, 4, 60": (Symmetric(4), 60),
-    "13, 13, 150": (Cyclic(13), 150),
-    "5,040, 7, 50": (Symmetric(7), 50),
-    "120, 15, 250": (Symmetric(torch.arange(15).view(5, 3)), 250),
-    "8, 784, 500": (SquareSymmetries(28), 500),
-    "6, 60, 700": (Symmetric(torch.arange(60).view(3, 20)), 700),
-    "2, 2, 2,500": (Symmetric(2), 2500),
-    "3, 3, 10,000": (Cyclic(3), 10_000),
+    "2 / 2 / 20": (Symmetric(2), 20),
+    "24 / 4 / 60": (Symmetric(4), 60),
+    "13 / 13 / 150": (Cyclic(13), 150),
+    "5,040 / 7 / 50": (Symmetric(7), 50),
+    "120 / 15 / 250": (Symmetric(torch.arange(15).view(5, 3)), 250),
+    "8 / 784 / 500": (SquareSymmetries(28), 500),
+    "6 / 60 / 700": (Symmetric(torch.arange(60).view(3, 20)), 700),
+    "2 / 2 / 2,500": (Symmetric(2), 2500),
+    "3 / 3 / 10,000": (Cyclic(3), 10_000),
 }
 
 
@@ -62,7 +62,7 @@ warnings.simplefilter("ignore")
 wanted_shape, wanted_job = (*sys.argv[1:], "", "")[:2]
 shapes = {name: shape for name, shape in SHAPES.items() if wanted_shape in name}
 print(
-    "| order, columns, points | ours on the first, ms |", " | ".join(shapes), "|\n" + "|---" * (2 + len(shapes)) + "|"
+    "| order / columns / points | ours on the first, ms |", " | ".join(shapes), "|\n" + "|---" * (2 + len(shapes)) + "|"
 )
 for name, job in JOBS.items():
     for dtype in job.dtypes if wanted_job in name else ():

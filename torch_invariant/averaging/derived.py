@@ -104,8 +104,9 @@ class Normalized(Average):
 
     @property
     def _may_underflow(self) -> bool:
-        """Only over a group that is too large to sum."""
-        return any(isinstance(part, GaussianAverage) for part in self.inner.walk())
+        """Only a closed form reaches groups that are large enough. A user's kernel may not take float64."""
+        kinds = set(map(type, self.inner.walk()))
+        return GaussianAverage in kinds and Opaque not in kinds
 
     @property
     def _doubled(self) -> "Normalized":

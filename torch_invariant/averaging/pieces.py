@@ -37,13 +37,12 @@ def add_up_gradients(
         _IN_BATCHED_GRADIENT.set(True)
         return [(n, None, value) for n, value in enumerate(_add_up(pieces, [part.shape for part in upstream], inputs))]
 
-    if any(map(_is_batched, upstream)):
+    if any(map(_is_batched, upstream)):  # it cannot be cut into pieces, so the whole graph is built at once
         parts = copy_context().run(_gradient_piece, whole, len(tensors), wanted, *tensors, *upstream)
         found = {number: gradient for number, _, gradient in parts}
     else:
-        found = dict(
-            enumerate(_Recomputed.apply(gradient_pieces, [tensors[n].shape for n in wanted], *tensors, *upstream))
-        )
+        shapes = [tensors[number].shape for number in wanted]
+        found = dict(enumerate(_Recomputed.apply(gradient_pieces, shapes, *tensors, *upstream)))
     return [found.get(wanted.index(number)) if need else None for number, need in enumerate(needs)]
 
 
