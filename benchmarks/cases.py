@@ -9,6 +9,9 @@ import gpytorch
 import invariantkernels
 import torch
 from gpytorch.kernels import MaternKernel, PeriodicKernel, PiecewisePolynomialKernel, RBFKernel, ScaleKernel
+from scipy.optimize import minimize
+from threadpoolctl import threadpool_limits
+from torch.nn.utils import parameters_to_vector, vector_to_parameters
 
 import torch_invariant as ti
 
@@ -83,6 +86,21 @@ def training_step(x, y, kernel):
         return torch.cat([loss.detach()[None], *(parameter.grad.flatten() for parameter in model.parameters())])
 
     return step
+
+
+def fit_by_lbfgs(model):
+    """As a user would write it, with our optimiser's settings."""
+    likelihood = gpytorch.ExactMarginalLogLikelihood(model.likelihood, model)
+    free = [parameter for parameter in model.parameters() if parameter.requires_grad]
+
+    def loss_and_gradient(vector):
+        vector_to_parameters(torch.tensor(vector), free)
+        loss = -likelihood(model(*model.train_inputs), model.train_targets)
+        return loss.item(), parameters_to_vector(torch.autograd.grad(loss, free)).numpy()
+
+    start = parameters_to_vector(free).numpy(force=True)
+    with threadpool_limits(1, "blas"):  # or SciPy's idle threads slow torch's
+        minimize(loss_and_gradient, start, jac=True, method="L-BFGS-B", options={"maxcor": 30, "ftol": 1e-7})
 
 
 def with_cholesky(step):

@@ -14,9 +14,7 @@ from statistics import median
 import gpytorch
 import numpy as np
 import torch
-from scipy.optimize import minimize
-from threadpoolctl import threadpool_limits
-from torch.nn.utils import parameters_to_vector, vector_to_parameters
+from cases import fit_by_lbfgs
 
 import torch_invariant as ti
 
@@ -58,17 +56,7 @@ def fit_by_hand(X, y):
 
     x, targets = scaled(X), torch.tensor((y - y.mean()) / y.std())
     model = HandWrittenGP(x, targets).double()
-    likelihood = gpytorch.ExactMarginalLogLikelihood(model.likelihood, model)
-    free = [parameter for parameter in model.parameters() if parameter.requires_grad]
-
-    def loss_and_gradient(vector):
-        vector_to_parameters(torch.tensor(vector), free)
-        loss = -likelihood(model(x), targets)
-        return loss.item(), parameters_to_vector(torch.autograd.grad(loss, free)).numpy()
-
-    start = parameters_to_vector(free).numpy(force=True)
-    with threadpool_limits(1, "blas"):  # or SciPy's idle threads slow torch's
-        minimize(loss_and_gradient, start, jac=True, method="L-BFGS-B", options={"maxcor": 30, "ftol": 1e-7})
+    fit_by_lbfgs(model)
     return lambda rows: model.eval()(scaled(rows)).mean.numpy(force=True) * y.std() + y.mean()
 
 

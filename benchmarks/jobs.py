@@ -11,10 +11,7 @@ import gpytorch
 import torch
 from botorch.acquisition import LogExpectedImprovement
 from botorch.models import SingleTaskGP
-from cases import Model, training_step
-from scipy.optimize import minimize
-from threadpoolctl import threadpool_limits
-from torch.nn.utils import parameters_to_vector, vector_to_parameters
+from cases import Model, fit_by_lbfgs, training_step
 
 import torch_invariant as ti
 from torch_invariant.diagnostics.samples import symmetrized
@@ -99,18 +96,8 @@ def posterior(*shape, with_gradient=False):
 
 def fit_by_hand(kernel, group, x, y):
     def call():
-        model = Model(x, (y - y.mean()) / y.std(), kernel).double()
-        likelihood, free = gpytorch.ExactMarginalLogLikelihood(model.likelihood, model), list(model.parameters())
         kernel.base_kernel.lengthscale = start
-
-        def loss_and_gradient(vector):
-            vector_to_parameters(torch.tensor(vector), free)
-            loss = -likelihood(model(x), model.train_targets)
-            return loss.item(), parameters_to_vector(torch.autograd.grad(loss, free)).numpy()
-
-        with threadpool_limits(1, "blas"):  # or SciPy's idle threads slow torch's
-            first = parameters_to_vector(free).numpy(force=True)
-            minimize(loss_and_gradient, first, jac=True, method="L-BFGS-B", options={"maxcor": 30, "ftol": 1e-7})
+        fit_by_lbfgs(Model(x, (y - y.mean()) / y.std(), kernel).double())
 
     start = kernel.base_kernel.lengthscale.detach()
     return call

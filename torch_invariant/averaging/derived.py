@@ -1,6 +1,7 @@
 """The kernels that are made of averages."""
 
 from dataclasses import dataclass
+from functools import cached_property
 
 import torch
 from torch import Tensor
@@ -102,7 +103,7 @@ class Normalized(Average):
             return values * self._factor(x1, values).square()
         return values * self._factor(x1, self.inner.diagonal(x1, x1)) * self._factor(x2, self.inner.diagonal(x2, x2))
 
-    @property
+    @cached_property
     def _may_underflow(self) -> bool:
         """Only a closed form reaches groups that are large enough. A user's kernel may not take float64."""
         kinds = set(map(type, self.inner.walk()))

@@ -24,8 +24,8 @@ class AveragedFeatures(FeatureMap):
         self.num_outputs, self.batch_shape = base.num_outputs, kernel.batch_shape
 
     def forward(self, x: Tensor) -> Tensor:
-        kernel, plain = self.kernel, self.base(self.kernel.selected(x))
-        rows, images = kernel.selected(x), Images(kernel.group.on(kernel.selected(x).shape[-1]), whole=True)
+        kernel, rows = self.kernel, self.kernel.selected(x)
+        plain, images = self.base(rows), Images(kernel.group.on(rows.shape[-1]), whole=True)
         images.listing.check_listable()
         features: Any = 0
         for run in images.runs(max(1, _NUMBERS_AT_ONCE // max(1, plain.numel()))):

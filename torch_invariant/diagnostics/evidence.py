@@ -87,10 +87,10 @@ def examine(x: Tensor, y: Tensor, group: Group, seed: int) -> SymmetryTest:
         errors = whitener @ (y - model.mean_module.constant)
         signs = torch.as_tensor(generator(seed).choice([-1.0, 1.0], (1 + _DRAWS, len(x)))).to(x)
         signs[0] = 1
-        scores = []
+        scores, spreads = [], column_spreads(x, group)
         for share in _LENGTHSCALES:
             base = RBFKernel(ard_num_dims=x.shape[1]).to(x)
-            base.lengthscale = share * x.shape[1] ** 0.5 * column_spreads(x, group)
+            base.lengthscale = share * x.shape[1] ** 0.5 * spreads
             residual = ResidualKernel(tie_lengthscales(base, group), group)(x).to_dense()
             pairs = (errors[:, None] * (whitener @ residual @ whitener) * errors).fill_diagonal_(0)
             scores.append((((signs @ pairs) * signs).sum(1) / pairs.norm()).nan_to_num(0))

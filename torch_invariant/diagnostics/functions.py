@@ -98,7 +98,7 @@ def split_posterior(model: Any, x: Any, group: Group | None = None, *, target: i
     )
 
     def predict(function: KernelFunction, prior: Tensor) -> Prediction:
-        explained = [solver.whiten(block.T).square().sum(0) for block in row_blocks(function.kernel, x, fitted.x)]
+        explained = [solver.explained(block.T, prior) for block in row_blocks(function.kernel, x, fitted.x)]
         return Prediction(function(x), unexplained(prior, torch.cat(explained)).sqrt())
 
     return Parts(*map(predict, functions, priors))

@@ -57,9 +57,11 @@ class Cholesky:
                 )
             extra = torch.where(failed[..., None], jitter * size, extra)
             factor, failed = _attempt(matrix, shift + extra)
-        if jitter > _QUIET_JITTER * limits.eps and (noted := _NOTED.get()) is not None:
+        if jitter <= _QUIET_JITTER * limits.eps:
+            return cls(factor)
+        if (noted := _NOTED.get()) is not None:
             noted.append(jitter)
-        elif jitter > _QUIET_JITTER * limits.eps:
+        else:
             message = f"Added {jitter:.0e} of its diagonal to a covariance that was singular. Raise the noise."
             warnings.warn(message, NumericalWarning, stacklevel=2)
         return cls(factor)

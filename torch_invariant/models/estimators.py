@@ -262,8 +262,8 @@ def _is_all_noise(y: Tensor, result: FitResult) -> bool:
 def _moments(model: InvariantGP | SparseGP, x: Tensor, with_std: bool) -> Tensor:
     if isinstance(model, SparseGP):
         return torch.stack([model(x), (model.variance(x) + model.alpha).sqrt()] if with_std else [model(x)], dim=-1)
-    posterior = (model.eval() if model.training else model)(
-        x[None]
-    )  # as a batch, or GPyTorch warns when x is the training data
+    if model.training:
+        model.eval()
+    posterior = model(x[None])  # as a batch, or GPyTorch warns when x is the training data
     rows = [posterior.mean, (posterior.variance + model.likelihood.noise).sqrt()] if with_std else [posterior.mean]
     return torch.cat(rows).T

@@ -114,8 +114,8 @@ class GradientGP(gpytorch.Module):
             parts = (train.rows(slice(first, first + step)) for first in range(0, len(train.points), step))
             cross = torch.cat([derivatives.covariance(run, derivatives.orbits(part)) for part in parts], dim=2)
             design = self.design(given.rows(slice(start, start + 4 * step)))
-            explained = solver.whiten(cross.flatten(2).flatten(0, 1).T + train_design @ design.T).square().sum(0)
             prior = derivatives.variances(run) + design.square().sum(1).view(-1, sites.each)
+            explained = solver.explained(cross.flatten(2).flatten(0, 1).T + train_design @ design.T, prior)
             results.append(unexplained(prior, explained.view_as(prior)))
         return torch.cat(results) + self._noise(sites).view(-1, sites.each)
 

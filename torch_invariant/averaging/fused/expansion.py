@@ -5,8 +5,8 @@ from functools import cache
 from typing import Any
 
 from .compiling import Array, cached_on_disk, register_module
-from .lanes import full, load, store, total
-from .tiles import add
+from .lanes import full, load, total
+from .tiles import add, clear
 
 ROWS = 8  # that pass each block while it is in cache
 
@@ -20,8 +20,7 @@ def compiled(profile: Callable[..., Any], curvature: Callable[..., Any]) -> Call
         width, zero, theta = x.shape[1], full(x, 0.0), full(x, shape)
         for first in range(start, stop, ROWS):
             count = min(ROWS, stop - first)
-            for place in range(count * (width + 1)):
-                store(sums, place, zero)
+            clear(sums, count * (width + 1))
             for number in range(len(blocks)):
                 block = blocks[number]
                 for i in range(count):
