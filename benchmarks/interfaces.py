@@ -59,6 +59,8 @@ def fresh_base(x):
 
 
 warnings.simplefilter("ignore")
+# Freeing one large block makes glibc keep its memory. Until then the peer's temporaries fault in afresh at each call.
+torch.empty(32_000_000, dtype=torch.uint8)
 wanted_shape, wanted_job = (*sys.argv[1:], "", "")[:2]
 shapes = {name: shape for name, shape in SHAPES.items() if wanted_shape in name}
 print(
