@@ -34,7 +34,8 @@ def cached_on_disk(function: Any, *traits: object) -> Callable[..., Any]:
 
     # Numba names its cache files after the function, and notices edits to the function's own file only.
     folder = Path(__file__).parent
-    sources = [folder.parent / "distances.py", folder.parent / "operations.py", *sorted(folder.glob("*.py"))]
+    shared = (folder.parent / name for name in ("distances.py", "operations.py", "slopes.py"))
+    sources = [*shared, *sorted(folder.glob("*.py"))]
     function.__qualname__ = "_".join(map(str, ("loop", *traits, _stamp(sources))))
     try:
         return numba.njit(function, nogil=True, cache=True, **OPTIONS)

@@ -5,9 +5,9 @@ from typing import Any, NamedTuple
 
 from numba.extending import overload, register_jitable
 
-from .. import operations
-from .compiling import INLINED
-from .lanes import full, if_less
+from .. import operations, slopes
+from .compiling import INLINED, register_module
+from .lanes import full
 
 VARIABLES = 5
 
@@ -58,17 +58,6 @@ def _quotient(a: Dual, b: Dual) -> Dual:
     return _chain_both(a.value * reciprocal, reciprocal, a, -1.0 * a.value * reciprocal * reciprocal, b)
 
 
-def _excess(a: Dual, b: Dual) -> Dual:
-    value = operations.excess(a.value, b.value)
-    kept = if_less(0.0, value, 1.0, 0.0)
-    return _chain_both(value, kept, a, -1.0 * kept, b)
-
-
-def _angle(a: Dual, b: Dual) -> Dual:
-    shrink = operations.inverse(a.value * a.value + b.value * b.value)
-    return _chain_both(operations.angle(a.value, b.value), b.value * shrink, a, -1.0 * a.value * shrink, b)
-
-
 _rule(
     operator.add,
     lambda a, b: _chain_both(a.value + b.value, 1.0, a, 1.0, b),
@@ -88,28 +77,28 @@ _rule(
     lambda a, b: _chain(a * b.value, a, b),
 )
 _rule(operator.truediv, _quotient, None, lambda a, b: _chain(a / b.value, -1.0 * a / (b.value * b.value), b))
-_rule(operations.excess, _excess)
-_rule(operations.angle, _angle)
 
 
-def _root(s: Dual) -> Dual:
-    value = operations.root(s.value)
-    return _chain(value, 0.5 * operations.inverse(value), s)
+def _operation_of_one(operation: Any, slopes_of: Any) -> None:
+    def rule(a: Dual) -> Dual:
+        value = operation(a.value)
+        return _chain(value, slopes_of(value, a.value)[0], a)
+
+    overload(operation, jit_options=INLINED, strict=False)(lambda a: rule if _is_dual(a) else None)
 
 
-def _decay(r: Dual) -> Dual:
-    value = operations.decay(r.value)
-    return _chain(value, -1.0 * value, r)
+def _operation_of_two(operation: Any, slopes_of: Any) -> None:
+    def rule(a: Dual, b: Dual) -> Dual:
+        value = operation(a.value, b.value)
+        first, second = slopes_of(value, a.value, b.value)
+        return _chain_both(value, first, a, second, b)
+
+    _rule(operation, rule)
 
 
-def _log1p(u: Dual) -> Dual:
-    return _chain(operations.log1p(u.value), 1.0 / (1.0 + u.value), u)
-
-
-def _rule_of_one(function: Any, rule: Any) -> None:
-    overload(function, jit_options=INLINED, strict=False)(lambda a: rule if _is_dual(a) else None)
-
-
-_rule_of_one(operations.root, _root)
-_rule_of_one(operations.decay, _decay)
-_rule_of_one(operations.log1p, _log1p)
+register_module(slopes.__name__)
+_operation_of_one(operations.root, slopes.of_root)
+_operation_of_one(operations.decay, slopes.of_decay)
+_operation_of_one(operations.log1p, slopes.of_log1p)
+_operation_of_two(operations.excess, slopes.of_excess)
+_operation_of_two(operations.angle, slopes.of_angle)

@@ -126,6 +126,11 @@ def _log1p(u: Lanes) -> Any:
     return log1p
 
 
+@_lanewise(operations.step)
+def _step(a: Lanes) -> Any:
+    return lambda a: if_less(0.0, a, 1.0, 0.0)
+
+
 @_lanewise(operations.excess)
 def _excess(a: Lanes, b: Lanes) -> Any:
     margin = 1 + operations.LOST * float(np.finfo(a.dtype.name).eps)
