@@ -7,6 +7,7 @@ from enum import Enum
 from functools import cached_property
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -39,6 +40,9 @@ class Structure:
     @property
     def reads(self) -> frozenset[int] | None:
         return None if self.columns is None else frozenset(self.columns)
+
+    def columns_read(self, width: int) -> np.ndarray:
+        return np.arange(width) if self.columns is None else np.array(self.columns)
 
     def obstacle(self, listing: Listing) -> str | None:
         if listing.order == 1:

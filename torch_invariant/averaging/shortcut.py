@@ -20,7 +20,7 @@ class Shortcut(ABC):
     """Other devices, ``torch.func`` and higher derivatives take ``plain``."""
 
     def __call__(self, *tensors: Tensor) -> Tensor:
-        return _Compiled.apply(self, *tensors) if is_fusable(tensors[0]) else self.plain(*tensors)
+        return CompiledFunction.apply(self, *tensors) if is_fusable(tensors[0]) else self.plain(*tensors)
 
     @abstractmethod
     def plain(self, *tensors: Tensor) -> Tensor: ...
@@ -38,7 +38,9 @@ def padded(values: Tensor) -> Tensor:
     return torch.nn.functional.pad(values, (0, missing)) if missing else values
 
 
-class _Compiled(torch.autograd.Function):
+class CompiledFunction(torch.autograd.Function):
+    """A shortcut's compiled loops, as one step for autograd."""
+
     @staticmethod
     def forward(ctx: Any, shortcut: Shortcut, *tensors: Tensor) -> Tensor:
         ctx.shortcut = shortcut

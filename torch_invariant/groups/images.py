@@ -62,3 +62,11 @@ class PartialImages(Images):
             table = np.repeat(self.listing.identity, min(step, self.count - start), axis=0)
             table[:, self.columns] = self.readings[start : start + step]
             yield table
+
+
+def table_pairs(left: Images, right: Images, columns: Table, most_entries: int) -> Iterator[tuple[Table, Table]]:
+    """All pairs of a left and a right element, in runs whose tables stay small. The tables keep only ``columns``."""
+    step = max(1, most_entries // left.listing.width)
+    for left_table in left.tables(step):
+        for right_table in right.tables(max(1, step // len(left_table))):
+            yield left_table.take(columns, axis=1), right_table.take(columns, axis=1)

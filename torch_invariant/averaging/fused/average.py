@@ -3,21 +3,17 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol, Self
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from ..expressions import batch_of, on_both
+from ...groups.images import Images
+from ..expressions import on_both
 from ..leaves import Profiled
 from ..pieces import add_up_gradients, needs_torch_gradient
-from ..shortcut import Shortcut, is_fusable
+from ..shortcut import CompiledFunction, Shortcut, is_fusable
 from ..tiled import TERM_WIDTH, TiledAverage
-
-if TYPE_CHECKING:
-    from .compiling import Array
-    from .launch import FusedSum
 
 MAX_FUSED_TERMS = 1e12
 _FEW_POINTS = 64
@@ -25,16 +21,32 @@ _WORTH_KEEPING = 8  # terms in an entry, from which keeping the derivative beats
 _SMALL = 1 << 18  # entries, up to which it always does
 
 
+class Loops(Protocol):
+    """Compiled loops for ``scale * mean over g, h of profile(gx, hy)``, where ``x`` and ``y`` are readings."""
+
+    def values(self, with_stretch: bool) -> list[Tensor]:
+        """The matrix and, if asked, its derivative in the logarithm of a factor on all weights."""
+
+    def gradients(self, upstream: Tensor, with_y: bool) -> list[Tensor | None]:
+        """The gradients of ``y`` (None unless asked), the weights, ``theta`` and the scale."""
+
+    def diagonal(self) -> Tensor:
+        """The sum for each row of ``x`` with the same row of ``y``."""
+
+    def diagonal_gradients(self, upstream: Tensor) -> list[Tensor]:
+        """The gradients of ``x``, ``y``, the weights, ``theta`` and the scale."""
+
+
 @dataclass(frozen=True, eq=False)
 class FusedAverage(TiledAverage):
-    """The average of a profile. Other devices and higher derivatives take the tiles that it inherits."""
+    """The average of a profile, on the CPU's loops. Other devices and higher derivatives take the inherited tiles."""
 
     inner: Profiled
     may_keep_derivative: bool = True
     """False for the parts of a sum, whose memory must not grow with their number."""
 
     def dense(self, x1: Tensor, x2: Tensor) -> Tensor:
-        if not is_fusable(x1) or not x1.numel() or not x2.numel():
+        if not x1.numel() or not x2.numel() or not self.has_loops("dense", x1, x2):
             return super().dense(x1, x2)
         if x1.dim() > 2 and x2.dim() == 2 and not self.batch_shape:
             return self.dense(x1.flatten(0, -2), x2).unflatten(0, x1.shape[:-1])
@@ -43,11 +55,20 @@ class FusedAverage(TiledAverage):
         return _Fused.apply(self, torch.is_grad_enabled(), x1, x2, *self.tensors)
 
     def diagonal(self, x1: Tensor, x2: Tensor) -> Tensor:
-        if self.inner.profile.reads_norms or not x1.numel() or not x2.numel() or x1.shape[-2] != x2.shape[-2]:
+        if not x1.numel() or not x2.numel() or x1.shape[-2] != x2.shape[-2] or not self.has_loops("diagonal", x1, x2):
             return super().diagonal(x1, x2)
         if x1.dim() > 2 and x1.shape == x2.shape and not self.batch_shape:  # to fill the lanes
             return self.diagonal(*on_both(lambda x: x.flatten(0, -2), x1, x2)).unflatten(0, x1.shape[:-1])
-        return _Diagonal(self)(x1, x2, *self.tensors)
+        return CompiledFunction.apply(_Diagonal(self), x1, x2, *self.tensors)
+
+    def has_loops(self, method: str, x1: Tensor, x2: Tensor) -> bool:
+        """Whether compiled loops can serve the method of this name, on these inputs."""
+        return is_fusable(x1) and not (method == "diagonal" and self.inner.profile.reads_norms)
+
+    def loops(self, x1: Tensor, x2: Tensor, triangle: bool) -> Loops:
+        from .launch import FusedSum  # Numba loads on first use
+
+        return FusedSum.of(self.inner, *self._sides, *on_both(self.left.listing.readings, x1, x2), triangle)
 
     @cached_property
     def cost(self) -> float:
@@ -60,37 +81,14 @@ class FusedAverage(TiledAverage):
     def _max_terms(self, device: torch.device) -> float:
         return MAX_FUSED_TERMS if device.type == "cpu" else super()._max_terms(device)
 
-    def transposed(self) -> "FusedAverage":
+    def transposed(self) -> Self:
         """The sum that gives the transpose. A symmetric one is its own."""
         return self if self.symmetric else replace(self, left=self.right, right=self.left)
 
-    def problem(self, x1: Tensor, x2: Tensor, triangle: bool) -> "FusedSum":
-        from .launch import FusedSum  # Numba loads on first use
-
-        batch, listing, leaf = batch_of(self, x1, x2), self.left.listing, self.inner
-        columns = np.arange(listing.width) if leaf.structure.columns is None else np.array(leaf.structure.columns)
-
-        def flat(tensor: Tensor, width: int = 0) -> np.ndarray:
-            values, shape = tensor.numpy(force=True), (tensor.shape[-2], width or tensor.shape[-1])
-            array = np.empty((*batch, *shape), values.dtype)
-            array[...] = values
-            return array.reshape(-1, *shape)
-
-        x, y = on_both(lambda x: flat(listing.readings(x)), x1, x2)
-        # Rows are gathered as they are needed, while each image of the columns has to be packed.
-        left, right = (self.right, self.left) if self.symmetric else (self.left, self.right)
-        weights, theta, scale = flat(leaf.weights, len(columns)), flat(leaf.theta), flat(leaf.scale)
-        return FusedSum(leaf.profile, left, right, columns, x, y, weights[:, 0], theta[:, 0], scale.ravel(), triangle)
-
-    def as_tensors(
-        self, batch: torch.Size, d_readings: Sequence["Array"], d_parameters: Sequence["Array"]
-    ) -> list[Tensor]:
-        """Gradients from the loops, as those of the points and then of ``tensors``."""
-        points = (self.left.listing.readings_backward(torch.from_numpy(part)) for part in d_readings)
-        return [
-            *(part.reshape(*batch, *part.shape[1:]) for part in points),
-            *(torch.from_numpy(part.reshape(*batch, 1, -1)).to(self.inner.scale.dtype) for part in d_parameters),
-        ]
+    @property
+    def _sides(self) -> tuple[Images, Images]:
+        """Those that the loops move. Rows are gathered as needed, while each image of the columns has to be packed."""
+        return (self.right, self.left) if self.symmetric else (self.left, self.right)
 
 
 @dataclass(frozen=True)
@@ -103,14 +101,11 @@ class _Diagonal(Shortcut):
         return TiledAverage.diagonal(self.average.bind(tensors[2:]), *tensors[:2])
 
     def forward(self, *tensors: Tensor) -> Tensor:
-        x1, x2 = tensors[:2]
-        values = self.average.problem(x1, x2, False).diagonal()
-        return torch.from_numpy(values.reshape(*batch_of(self.average, x1, x2), -1).copy())
+        return self.average.loops(tensors[0], tensors[1], triangle=False).diagonal()
 
     def backward(self, upstream: Tensor, needs: Sequence[bool], *tensors: Tensor) -> list[Tensor]:
-        problem = self.average.problem(tensors[0], tensors[1], False)
-        gradients = problem.diagonal_gradients(upstream.numpy(force=True).reshape(-1, upstream.shape[-1]))
-        return self.average.as_tensors(upstream.shape[:-1], gradients[:2], gradients[2:])
+        gradients = self.average.loops(tensors[0], tensors[1], triangle=False).diagonal_gradients(upstream)
+        return [*map(self.average.left.listing.readings_backward, gradients[:2]), *gradients[2:]]
 
 
 class _Fused(torch.autograd.Function):
@@ -132,11 +127,11 @@ class _Fused(torch.autograd.Function):
         )
         ctx.unbatched = None if ctx.triangle or average.batch_shape else _unbatched(x1, x2)
         a, b = ctx.unbatched or (x1, x2)
-        matrix, stretch = average.problem(a, b, ctx.triangle).values(keep)
-        shape = (*batch_of(average, x1, x2), x1.shape[-2], x2.shape[-2])
-        result = torch.from_numpy(matrix.reshape(shape))
+        result, *stretch = average.loops(a, b, ctx.triangle).values(keep)
+        if ctx.unbatched:  # detached, since autograd would forbid changing a view in place
+            result, *stretch = (part.unflatten(0, x1.shape[:-1]).detach() for part in (result, *stretch))
         # A small result is copied, so that the caller may change it in place.
-        kept = (result.clone() if small else result, torch.from_numpy(stretch.reshape(shape))) if keep else ()
+        kept = (result.clone() if small else result, *stretch) if keep else ()
         ctx.save_for_backward(x1, x2, *tensors, *kept)
         return result
 
@@ -153,11 +148,8 @@ class _Fused(torch.autograd.Function):
             return None, None, None, None, d_weights / weights, None, d_scale / scale
 
         def by_columns(average: FusedAverage, x: Tensor, y: Tensor, gradient: Tensor, with_y: bool) -> list[Any]:
-            triangle = ctx.triangle and not with_y
-            flat = gradient.reshape(-1, *gradient.shape[-2:]).contiguous().numpy(force=True)
-            d_y, *d_parameters = average.problem(x, y, triangle).gradients(flat, with_y)
-            gradients = average.as_tensors(gradient.shape[:-2], [d_y] if with_y else [], d_parameters)
-            return gradients if with_y else [None, *gradients]
+            d_y, *d_parameters = average.loops(x, y, ctx.triangle and not with_y).gradients(gradient, with_y)
+            return [None if d_y is None else average.left.listing.readings_backward(d_y), *d_parameters]
 
         # The loop gives the gradient of the points in its lanes, so x1 takes a pass with the roles exchanged.
         d_x1 = d_x2 = None

@@ -8,8 +8,12 @@ from itertools import product
 from typing import TypeVar
 
 import numpy as np
+import torch
+from torch import Tensor
 
-from ...groups.images import Images
+from ...groups.images import Images, table_pairs
+from ..expressions import batch_of, on_both
+from ..leaves import Profiled
 from ..profiles import Profile
 from ..tiled import TERM_WIDTH
 from . import diagonal, panels, tables
@@ -29,8 +33,9 @@ _UNUSED = np.empty((0, 0))
 
 @dataclass(frozen=True)
 class FusedSum:
-    """``scale * mean over g, h of profile(gx, hy)``, on readings with one batch dimension."""
+    """The ``Loops`` of the CPU. Its arrays have one batch dimension, and its results have ``batch``."""
 
+    batch: torch.Size
     profile: Profile
     left: Images
     right: Images
@@ -42,8 +47,21 @@ class FusedSum:
     scale: Array
     symmetric: bool
 
-    def values(self, with_stretch: bool) -> tuple[Array, Array]:
-        """The matrix and, if asked, its derivative in the logarithm of a factor on all weights."""
+    @classmethod
+    def of(cls, leaf: Profiled, left: Images, right: Images, x: Tensor, y: Tensor, symmetric: bool) -> "FusedSum":
+        batch = batch_of(leaf, x, y)
+        columns = leaf.structure.columns_read(left.listing.width)
+
+        def flat(tensor: Tensor, width: int = 0) -> Array:
+            values, shape = tensor.numpy(force=True), (tensor.shape[-2], width or tensor.shape[-1])
+            array = np.empty((*batch, *shape), values.dtype)
+            array[...] = values
+            return array.reshape(-1, *shape)
+
+        parameters = flat(leaf.weights, len(columns))[:, 0], flat(leaf.theta)[:, 0], flat(leaf.scale).ravel()
+        return cls(batch, leaf.profile, left, right, columns, *on_both(flat, x, y), *parameters, symmetric)
+
+    def values(self, with_stretch: bool) -> list[Tensor]:
         shape = (len(self.x), self.x.shape[1], self.y.shape[1])
 
         def part(problem: Problem) -> tuple[Array, Array]:
@@ -56,17 +74,17 @@ class FusedSum:
         for more, more_stretch in parts:
             matrix += more
             stretch += more_stretch
-        return matrix, stretch
+        return [self._as_tensor(matrix), self._as_tensor(stretch)] if with_stretch else [self._as_tensor(matrix)]
 
-    def gradients(self, upstream: Array, with_y: bool) -> tuple[Array, Array, Array, Array]:
-        """The gradients of ``y`` (if asked), the weights, ``theta`` and the scale."""
+    def gradients(self, upstream: Tensor, with_y: bool) -> list[Tensor | None]:
+        given = upstream.reshape(-1, *upstream.shape[-2:]).contiguous().numpy(force=True)
         d_y = np.zeros(self.y.shape if with_y else (0, 0, 0), self.x.dtype)
         d_parameters = np.zeros((len(self.x), len(self.columns) + 1 + self.theta.shape[1]))
 
         def run_job(loop: Loop, bounds: Bounds) -> tuple[Bounds, Array, Array]:
             b0, b1, _, _, c0, c1 = bounds
             parts = np.zeros_like(d_y[b0:b1, c0:c1]), np.zeros_like(d_parameters[b0:b1])
-            loop(bounds, upstream, *parts)
+            loop(bounds, given, *parts)
             return bounds, *parts
 
         for problem in self._problems():
@@ -74,22 +92,26 @@ class FusedSum:
             for (b0, b1, _, _, c0, c1), y_part, parameters_part in self._run(problem, True, run_job):
                 d_y[b0:b1, c0:c1] += y_part
                 d_parameters[b0:b1] += parameters_part
-        return d_y, *self._split(d_parameters)
+        return [self._as_tensor(d_y) if with_y else None, *self._split(d_parameters)]
 
-    def diagonal(self) -> Array:
+    def diagonal(self) -> Tensor:
         sums = self._in_blocks(0)
         self._run_diagonal(sums, np.empty((0, 0, 0), sums.dtype), _UNUSED)
-        return sums.reshape(len(sums), -1)[:, : self.x.shape[1]]
+        return self._as_tensor(sums.reshape(len(sums), -1)[:, : self.x.shape[1]].copy())
 
-    def diagonal_gradients(self, upstream: Array) -> tuple[Array, Array, Array, Array, Array]:
-        """The gradients of ``x``, ``y``, the weights, ``theta`` and the scale."""
-        given, (_, rows, readings) = self._in_blocks(upstream), self.x.shape
+    def diagonal_gradients(self, upstream: Tensor) -> list[Tensor]:
+        _, rows, readings = self.x.shape
+        given = self._in_blocks(upstream.numpy(force=True).reshape(-1, rows))
         batch, blocks, lanes = given.shape
         d_points = np.zeros((batch * blocks, 2 * readings, lanes), given.dtype)
         d_parameters = np.zeros((batch * blocks, len(self.columns) + 2))
         self._run_diagonal(given, d_points, d_parameters)
         both = d_points.mT.reshape(batch, -1, 2, readings)[:, :rows]
-        return both[:, :, 0], both[:, :, 1], *self._split(d_parameters.reshape(batch, blocks, -1).sum(1))
+        d_x, d_y = self._as_tensor(both[:, :, 0]), self._as_tensor(both[:, :, 1])
+        return [d_x, d_y, *self._split(d_parameters.reshape(batch, blocks, -1).sum(1))]
+
+    def _as_tensor(self, array: Array) -> Tensor:
+        return torch.from_numpy(array.reshape(*self.batch, *array.shape[1:]))
 
     def _in_blocks(self, values: Array) -> Array:
         """One value for each row, and 0 in the spare lanes."""
@@ -105,9 +127,11 @@ class FusedSum:
             work = self.x.shape[2] + _entry_work(problem, self.profile.cost)
             run_over(loop, sums.size, work, arguments, diagonal.scratch_size(problem))
 
-    def _split(self, d_parameters: Array) -> tuple[Array, Array, Array]:
+    def _split(self, d_parameters: Array) -> list[Tensor]:
+        """The gradients of the weights, ``theta`` and the scale."""
         width = len(self.columns)
-        return d_parameters[:, :width], d_parameters[:, width + 1 :], d_parameters[:, width, None] / self._terms
+        parts = d_parameters[:, :width], d_parameters[:, width + 1 :], d_parameters[:, width, None] / self._terms
+        return [self._as_tensor(part[:, None].astype(self.x.dtype)) for part in parts]
 
     @property
     def _terms(self) -> int:
@@ -116,11 +140,8 @@ class FusedSum:
     def _problems(self) -> Iterator[Problem]:
         """The sum, cut into runs of elements whose tables stay small."""
         parameters = self.weights, self.theta, self.scale / self._terms, self.profile.setting
-        step = max(1, _MAX_TABLE // self.left.listing.width)
-        for left in self.left.tables(step):
-            for right in self.right.tables(max(1, step // len(left))):
-                gs, hs = left.take(self.columns, axis=1), right.take(self.columns, axis=1)
-                yield Problem(self.x, self.y, gs, hs, *parameters, self.symmetric)
+        for left, right in table_pairs(self.left, self.right, self.columns, _MAX_TABLE):
+            yield Problem(self.x, self.y, left, right, *parameters, self.symmetric)
 
     def _run(self, problem: Problem, backward: bool, run_job: Callable[[Loop, Bounds], Result]) -> Iterator[Result]:
         """The results of all jobs, in order. Each thread has the loop with working memory of its own."""
