@@ -26,6 +26,10 @@ class Expression:
         """The diagonal of ``dense``, at a cost linear in n."""
         raise NotImplementedError
 
+    def product(self, x1: Tensor, x2: Tensor, vector: Tensor) -> Tensor | None:
+        """``dense(x1, x2) @ vector`` with no batch, if there is a way that stores no entry. None otherwise."""
+        return None
+
     def obstacle(self, listing: Listing) -> str | None:
         """Why ``k(gx, gy) = k(x, y)`` is not proved for every value of the parameters. None if it is."""
         return next(filter(None, (part.obstacle(listing) for part in self.children)), None)

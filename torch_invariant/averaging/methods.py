@@ -18,13 +18,14 @@ from .closed.gaussian import Factor, GaussianAverage, OverElements
 from .closed.reorderings import OverReorderings
 from .closed.turns import OverTurns
 from .expressions import Average, Constant, Expression, Mapped, Product, Sum
-from .fused.average import FusedAverage
+from .gpu.average import GpuAverage, fused_kind
 from .leaves import Opaque, Profiled
 from .mixtures import mixture_of
 from .quadrature import Quadrature
 from .tiled import TiledAverage
 
 _CHEAP = 100  # below this cost, no other method repays its set-up
+_GPU_LEAD = 20  # costs are for the CPU. On a GPU only sums have compiled loops, and gain this much on the closed forms
 COMMUTES = "the base commutes with the group"
 
 
@@ -59,7 +60,7 @@ def average(
 
 
 def _cheapest(offers: list[Expression]) -> Expression:
-    return min(offers, key=lambda offer: offer.cost)
+    return min(offers, key=lambda offer: offer.cost / (_GPU_LEAD if isinstance(offer, GpuAverage) else 1))
 
 
 def methods(kernel: Expression, device: torch.device) -> list[str]:
@@ -119,7 +120,7 @@ class _Task:
         *moves, symmetric = self.sides
         left, right = (images if move else Images(images.listing, False) for move in moves)
         if isinstance(inner, Profiled):
-            return FusedAverage(inner, left, right, symmetric, self.reason, may_keep_derivative=self.alone)
+            return fused_kind(inner.scale)(inner, left, right, symmetric, self.reason, may_keep_derivative=self.alone)
         return TiledAverage(unaveraged(inner, self.listing.width, careful=True), left, right, symmetric, self.reason)
 
     def then_over(self, inner: Expression, rest: tuple[Group, ...]) -> Iterator[Expression]:

@@ -8,6 +8,7 @@ from functools import cached_property, partial
 import torch
 from torch import Tensor
 
+from ..devices import work_factor
 from ..groups.images import Images, Run
 from ..groups.listing import spell_count
 from .expressions import Average, Expression, batch_of
@@ -18,7 +19,6 @@ MAX_TILED_TERMS = 2e10
 TERM_WIDTH = 40  # on wider inputs the cost of a term grows with the width
 
 _CPU_NUMBERS = 1 << 21
-_ACCELERATOR_FACTOR = 32
 
 
 @dataclass(frozen=True, eq=False)
@@ -81,7 +81,7 @@ class TiledAverage(Average):
         return "tiled"
 
     def _max_terms(self, device: torch.device) -> float:
-        return MAX_TILED_TERMS * (1 if device.type == "cpu" else _ACCELERATOR_FACTOR)
+        return MAX_TILED_TERMS * work_factor(device)
 
     def dense_pieces(self, x1: Tensor, x2: Tensor) -> Iterator[Piece]:
         """Each piece takes ``x1``, ``x2`` and this expression's tensors."""
@@ -156,7 +156,7 @@ class TiledAverage(Average):
         per_column = any(leaf.structure.form not in (Form.RADIAL, Form.DOT) for leaf in self._opaque)
         each = max(self.inner.footprint, 2 * self.right.listing.width if per_column else 4) * self.inner.outputs**2
         each += self.outputs**2 // self.right.count  # its share of the result
-        numbers = _CPU_NUMBERS * (1 if x1.device.type == "cpu" else _ACCELERATOR_FACTOR)
+        numbers = _CPU_NUMBERS * work_factor(x1.device)
         return max(1, numbers // (each * max(1, batch_of(self, x1, x2).numel())))
 
     @property

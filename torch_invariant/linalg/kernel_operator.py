@@ -12,6 +12,7 @@ from torch import Tensor
 
 from ..averaging.expressions import Expression, batch_of, on_both
 from ..averaging.pieces import Contribution, Piece, add_up, needs_plain_torch
+from ..devices import work_factor
 from .exact import ByDense, remembered
 
 _BLOCK_ENTRIES = 1 << 21
@@ -62,17 +63,20 @@ class KernelOperator(ByDense):
     def row_blocks(self, rows: int | None = None) -> list[slice]:
         """Runs of about this many rows, and by default of as many as are small enough to hold."""
         outputs = self.expression.outputs
-        rows = _BLOCK_ENTRIES // max(1, self.batch_shape.numel() * self.shape[-1]) if rows is None else rows
+        rows = self._block_entries // max(1, self.batch_shape.numel() * self.shape[-1]) if rows is None else rows
         step = outputs * max(1, rows // outputs)
         return [slice(start, start + step) for start in range(0, self.shape[-2], step)]
 
     def _matmul(self, rhs: Tensor) -> Tensor:
         x1, x2 = self._inputs()
-        if self.numel() <= (_KEPT_ENTRIES if x2 is x1 else _BLOCK_ENTRIES):
+        if self.numel() <= (_KEPT_ENTRIES if x2 is x1 else self._block_entries):
             return self.to_dense() @ rhs
         if rhs.dim() == 1:
             return self._matmul(rhs[:, None])[..., 0]
         self.check_size()
+        one_vector = rhs.shape == (self.shape[-1], 1) and rhs.dtype == self.dtype and not self.batch_shape
+        if one_vector and (product := self.expression.product(x1, x2, rhs[:, 0])) is not None:
+            return product[:, None]
         gram = x2 is x1 and self.expression.is_symmetric
 
         def block(rows: slice, columns: slice, rhs: Tensor, *arguments: Tensor) -> list[Contribution]:
@@ -83,11 +87,15 @@ class KernelOperator(ByDense):
         def blocks() -> Iterator[Piece]:
             if not gram:
                 return (partial(block, rows, _ALL) for rows in self.row_blocks())
-            runs = self.row_blocks(math.isqrt(_BLOCK_ENTRIES // self.batch_shape.numel()))
+            runs = self.row_blocks(math.isqrt(self._block_entries // self.batch_shape.numel()))
             return (partial(block, *pair) for pair in combinations_with_replacement(runs, 2))
 
         batch = torch.broadcast_shapes(self.batch_shape, rhs.shape[:-2])
         return add_up(blocks, (*batch, self.shape[-2], rhs.shape[-1]), rhs, *self._args)
+
+    @property
+    def _block_entries(self) -> int:
+        return _BLOCK_ENTRIES * work_factor(self.device)
 
     def _size(self) -> torch.Size:
         return self._shape

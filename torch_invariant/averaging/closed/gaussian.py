@@ -12,7 +12,7 @@ from ...groups.listing import Listing
 from .. import profiles
 from ..distances import squared_distances
 from ..expressions import batch_of
-from ..fused.average import FusedAverage
+from ..gpu.average import fused_kind
 from ..leaves import Form, Profiled, Structure
 from ..mixtures import Mixture
 from .base import ClosedForm
@@ -30,7 +30,8 @@ class OverElements:
         columns, one = self.columns.tolist(), x1.new_ones(1, 1)
         weights = 2 * torch.as_tensor(rates).to(x1)[:, None, None, None] * weights[..., columns]
         rbf = Profiled(Structure("", Form.RADIAL, columns), profiles.Profile(profiles.rbf), weights, one, one)
-        return FusedAverage(rbf, Images(self.listing, False), Images(self.listing, True), True, "", False).dense(x1, x2)
+        sides = Images(self.listing, whole=False), Images(self.listing, whole=True)
+        return fused_kind(x1)(rbf, *sides, symmetric=True, reason="", may_keep_derivative=False).dense(x1, x2)
 
     @property
     def columns(self) -> np.ndarray:

@@ -1,0 +1,67 @@
+"""The fused sum as an expression, on a GPU."""
+
+from dataclasses import dataclass
+from functools import cache
+from importlib.util import find_spec
+from typing import TYPE_CHECKING
+
+import torch
+from torch import Tensor
+
+from ..expressions import on_both
+from ..fused.average import MAX_FUSED_TERMS, FusedAverage
+from ..pieces import needs_plain_torch
+from .checking import is_trusted
+
+if TYPE_CHECKING:
+    from .launch import GpuSum
+
+DEVICE_TYPE = "cuda"
+
+
+def fused_kind(like: Tensor) -> type[FusedAverage]:
+    """The class of fused sum that suits this tensor's device and precision."""
+    return GpuAverage if _runs_on_triton(like) else FusedAverage
+
+
+@dataclass(frozen=True, eq=False)
+class GpuAverage(FusedAverage):
+    """The average of a profile, on Triton's kernels. One that fails its first check leaves the work to the tiles."""
+
+    checked: bool = True
+    """False for the sum with which that check is made."""
+
+    def product(self, x1: Tensor, x2: Tensor, vector: Tensor) -> Tensor | None:
+        if self._wants_gradients(x1, x2, vector) or not self.has_loops("product", x1, x2):
+            return None
+        return self.transposed().loops(x2, x1, triangle=self.symmetric and x2 is x1).product(vector)
+
+    def has_loops(self, method: str, x1: Tensor, x2: Tensor) -> bool:
+        # An operator can be moved after its method was chosen.
+        if not _runs_on_triton(x1) or x2.device != x1.device or needs_plain_torch():
+            return False
+        return not self.checked or is_trusted(self, method, with_gradients=self._wants_gradients(x1, x2))
+
+    def loops(self, x1: Tensor, x2: Tensor, triangle: bool) -> "GpuSum":
+        from .launch import GpuSum  # Triton loads on first use
+
+        return GpuSum(self.inner, *self._sides, *on_both(self.left.listing.readings, x1, x2), triangle)
+
+    def _engine(self, device: torch.device) -> str:
+        return "fused"
+
+    def _max_terms(self, device: torch.device) -> float:
+        return 100 * MAX_FUSED_TERMS
+
+    def _wants_gradients(self, *inputs: Tensor) -> bool:
+        return torch.is_grad_enabled() and any(tensor.requires_grad for tensor in (*inputs, *self.tensors))
+
+
+def _runs_on_triton(x: Tensor) -> bool:
+    return x.device.type == DEVICE_TYPE and x.dtype in (torch.float32, torch.float64) and _has_triton()
+
+
+@cache
+def _has_triton() -> bool:
+    """AMD's devices go by the name of CUDA too, but one of the instructions is NVIDIA's."""
+    return find_spec("triton") is not None and torch.version.hip is None
