@@ -154,7 +154,7 @@ class GPRegressor(_Regressor):
             model.set_train_data(*rows(None), strict=False)
             model.solver = solver
             return model, result, model.solve()
-        whole = model.to(table.device).covar_module
+        whole = model.covar_module
         kernel = with_scale(whole.base_kernel if self.soft else model.base_kernel, whole.outputscale.item())
         noise, mean = model.likelihood.noise.item(), model.mean_module.constant.detach()
         ridge = Ridge(kernel, self.group_, "none" if self.soft else "kernel", noise, mean)
@@ -236,7 +236,7 @@ class KernelRidge(_Regressor):
             raise ValueError(f"alpha must be a finite number from 0, or None to choose it; found {self.alpha!r}.")
         some, centre = table.sample(self.fit_points), bool(self.fit_intercept)
         kernel, alpha = table.agreed(lambda: self._choose(*some, centre))
-        ridge = Ridge(kernel.to(table.device), self.group_, self.averaging, alpha, table.mean_target() * centre)
+        ridge = Ridge(kernel, self.group_, self.averaging, alpha, table.mean_target() * centre)
         if isinstance(solver, Nystrom):
             self.model_: RidgePredictor = fit_nystrom(ridge, table, solver)
             self.solve_result_ = SolveResult("nystrom")

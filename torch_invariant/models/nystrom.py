@@ -40,9 +40,9 @@ def fit_nystrom(ridge: Ridge, table: Table, settings: Nystrom, column: int | Non
 
     def choose() -> tuple[Tensor, Tensor]:
         factor, pivots = pivoted_factor(ridge_matrix(*model, candidates), count, settings.seed)
-        return candidates[pivots].cpu(), factor[:, pivots].T.tril().cpu()
+        return candidates[pivots], factor[:, pivots].T.tril()
 
-    centers, factor = (part.to(table.device) for part in table.agreed(choose))
+    centers, factor = table.agreed(choose)
     # In whitened features the sums are as well conditioned as the kernel matrix, not as its square.
     gram, moments = centers.new_zeros(factor.shape), centers.new_zeros(len(factor), ridge.intercept.numel())
     with progress_bar("Fitting", "rows", total=len(table.X)) as bar:

@@ -1,5 +1,6 @@
 """Training rows that may be too many to copy, and may be spread over the ranks of ``torch.distributed``."""
 
+import io
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
@@ -21,7 +22,8 @@ class Table:
         self.X, self.y, self.device, self.shared = X, y, device, shared
         shapes: list[Any] = [(len(X), X.shape[1:], y.shape[1:])] * (distributed.get_world_size() if shared else 1)
         if shared:
-            distributed.all_gather_object(shapes, shapes[0])
+            with self._on_own_gpu():
+                distributed.all_gather_object(shapes, shapes[0])
         if len({shape[1:] for shape in shapes}) > 1:
             raise ValueError(f"Every rank must have the same columns and targets; found rows and shapes {shapes}.")
         counts = [shape[0] for shape in shapes]
@@ -51,25 +53,38 @@ class Table:
         return self.total(as_tensor(self.y.sum(0, dtype=np.float64)).to(self.device)) / self.count
 
     def total(self, values: Tensor) -> Tensor:
-        """The sum over the ranks, in place."""
-        if self.shared:
-            distributed.all_reduce(values)
-        return values
+        """The sum over the ranks. It may overwrite ``values``."""
+        if not self.shared:
+            return values
+        # NCCL carries only CUDA tensors, whatever device the estimator computes on.
+        carried = [entry.partition(":")[0] for entry in distributed.get_backend_config().split(",")]
+        sent = values if values.device.type in carried else values.to(carried[0])
+        distributed.all_reduce(sent)
+        return sent.to(values.device)
 
     def agreed(self, decide: Callable[[], Value]) -> Value:
         """What the first rank decides, since another machine might round differently. Its error goes to all."""
         if not self.shared:
             return decide()
-        outcome: list[Any] = [None]
+        message: list[Any] = [None]
         if distributed.get_rank() == 0:
             try:
-                outcome = [decide()]
+                outcome: Any = decide()
             except Exception as error:
-                outcome = [error]
-        distributed.broadcast_object_list(outcome)
-        if isinstance(outcome[0], Exception):
-            raise outcome[0]
-        return outcome[0]
+                outcome = error
+            torch.save(outcome, written := io.BytesIO())
+            message = [written.getvalue()]
+        with self._on_own_gpu():
+            distributed.broadcast_object_list(message)
+        # A plain pickle would put every rank's tensors on the first rank's GPU.
+        outcome = torch.load(io.BytesIO(message[0]), map_location=self.device, weights_only=False)
+        if isinstance(outcome, Exception):
+            raise outcome
+        return outcome
+
+    def _on_own_gpu(self) -> torch.cuda.device:
+        """NCCL sends objects through the current GPU, which for every rank is the first unless the user has set it."""
+        return torch.cuda.device(self.device if self.device.type == "cuda" else -1)
 
     def _read(self, rows: Any) -> tuple[Tensor, Tensor]:
         x, y = (as_tensor(values[rows]).to(self.device, torch.float64) for values in (self.X, self.y))
