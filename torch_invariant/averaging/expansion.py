@@ -38,7 +38,9 @@ class Expansion:
         return torch.cat(results)
 
     def on_arrays(self, points: np.ndarray) -> np.ndarray:
-        """The same without torch, whose overhead would be most of the time for one point."""
+        """The same for arrays. The CPU does without torch, whose overhead would be most of the time for one point."""
+        if not self.centres.is_cpu:
+            return self(torch.from_numpy(points).to(self.centres)).numpy(force=True)
         from .fused import expansion, threads  # Numba loads on first use
 
         (centre, stretch, theta, blocks), (count, width) = self._packed, points.shape

@@ -1,7 +1,7 @@
 """An invariant GP that observes values, slopes or both."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import gpytorch
@@ -12,6 +12,7 @@ from torch import Tensor
 
 from ..averaging.derivatives import Derivatives, Sites
 from ..averaging.expansion import Expansion
+from ..devices import work_factor
 from ..groups.group import Group
 from ..kernels.base import Hyperparameter
 from ..kernels.describe import describe
@@ -129,6 +130,10 @@ class GradientGP(gpytorch.Module):
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in super().__getstate__().items() if name not in ("_factor", "_expansion")}
 
+    def _apply(self, fn: Callable[[Tensor], Tensor], *arguments: Any, **options: Any) -> "GradientGP":
+        self._factor = self._expansion = None  # they would stay behind on the old device
+        return super()._apply(fn, *arguments, **options)
+
     @property
     def _sites(self) -> Sites:
         return Sites(self.points, self.directions, self.with_values)
@@ -147,7 +152,8 @@ class GradientGP(gpytorch.Module):
     def _step(self, sites: Sites) -> int:
         """How many sites make the side of a block."""
         each = sites.each * max(len(self.centre), self.group.order, sites.each)
-        return max(1, min(math.isqrt(_BLOCK_NUMBERS // 4 // each), 4 * _BLOCK_NUMBERS // (each * self.group.order)))
+        numbers = _BLOCK_NUMBERS * work_factor(self.centre.device)
+        return max(1, min(math.isqrt(numbers // 4 // each), 4 * numbers // (each * self.group.order)))
 
     def _blocks(self, sites: Sites) -> Iterator[tuple[slice, slice, Tensor]]:
         """The lower triangle of the covariance."""

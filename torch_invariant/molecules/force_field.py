@@ -12,6 +12,7 @@ from torch import Tensor
 from ..groups.group import Group, as_group
 from ..models.estimating import all_or_nothing
 from ..models.fitting import fit_to_loss
+from ..models.reading import read_device
 from .bonds import atom_permutations, bonds_apart, check_distances, find_bonds, read_charges, read_frames
 from .features import incidence, on_pairs
 from .model import Frames, MolecularGP
@@ -32,6 +33,7 @@ class ForceField(BaseEstimator):
     Args:
         nuclear_charges: one for each atom, in the order of the coordinates.
         group: the reorderings of the atoms that keep the energy. By default ``atom_permutations`` finds them.
+        device: where torch computes. Inputs and results stay NumPy arrays.
 
     Attributes:
         group_: that group.
@@ -39,10 +41,12 @@ class ForceField(BaseEstimator):
     """
 
     model_: MolecularGP
+    device: Any = "cpu"  # a saved force field may have none
 
-    def __init__(self, nuclear_charges: Any, group: Group | None = None) -> None:
+    def __init__(self, nuclear_charges: Any, group: Group | None = None, *, device: Any = "cpu") -> None:
         self.nuclear_charges = nuclear_charges
         self.group = group
+        self.device = device
 
     @all_or_nothing
     def fit(self, coords: Any, energies: Any, forces: Any, *, like: "ForceField | None" = None) -> Self:
@@ -50,6 +54,7 @@ class ForceField(BaseEstimator):
 
         ``like`` is a fitted force field whose hyperparameters are taken as they are, which saves most of the time.
         """
+        device = read_device(self.device)
         charges = read_charges(self.nuclear_charges)
         frames, forces = read_frames(coords, len(charges)), read_frames(forces, len(charges), "forces")
         energies = np.array(energies.tolist() if hasattr(energies, "tolist") else energies, dtype=float).ravel()
@@ -65,7 +70,7 @@ class ForceField(BaseEstimator):
             raise ValueError(f"{self.group_!r} exchanges atoms of different elements. Use atom_permutations.")
         # Shuffled, so that the first frames and the last are both a fair sample.
         order = np.random.default_rng(0).permutation(len(frames))
-        shuffled = Frames.of(*(torch.from_numpy(values[order]) for values in (frames, energies, forces)))
+        shuffled = Frames.of(*(torch.from_numpy(values[order]).to(device) for values in (frames, energies, forces)))
         seen = len(frames) - min(max(len(frames) // 8, _LEAST_UNSEEN), (len(frames) + 1) // 3)
         if like is None:
             model = MolecularGP(shuffled, group, bonds_apart(bonded, len(charges)))
@@ -80,7 +85,7 @@ class ForceField(BaseEstimator):
             check_is_fitted(like)
             if like.model_.group != group or not np.array_equal(like.limits_, self.limits_):
                 raise ValueError("like= must be a force field for the same molecule and group.")
-            witness = model = deepcopy(like.model_)
+            witness = model = deepcopy(like.model_).to(device)
             model.mean = energies.mean().item()
         with torch.no_grad():
             for each in {model, witness}:
@@ -103,9 +108,9 @@ class ForceField(BaseEstimator):
         check_distances(distances, self.limits_, frames.shape[1], first)
         results = self.model_.energies_and_forces(apart, distances, frames.shape[1])
         if with_std:
-            runs = torch.from_numpy(frames).split(_RUN // 8)
+            runs = torch.from_numpy(frames).to(self.model_.centre).split(_RUN // 8)
             variances = torch.cat([self.model_.variances(self.model_.cartesian_sites(run)) for run in runs])
-            spreads = variances.sqrt().numpy()
+            spreads = variances.sqrt().numpy(force=True)
             results += self.calibration_[0] * spreads[:, 0], self.calibration_[1] * spreads[:, 1:].reshape(frames.shape)
         return results
 

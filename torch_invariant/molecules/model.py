@@ -57,15 +57,15 @@ class MolecularGP(GradientGP):
         sites = _sites(frames.distances, frames.stretches, typical, torch.ones_like(typical))
         spreads = column_spreads(sites.points, group)
         base = RQKernel(ard_num_dims=len(orbits), lengthscale_constraint=on_log_scale(targets.new_zeros(())))
-        base = tie_lengthscales(base, group).double().initialize(lengthscale=2 * spreads.norm())
+        base = tie_lengthscales(base.to(targets), group).initialize(lengthscale=2 * spreads.norm())
         super().__init__(with_scale(base, 1.0), group, sites, targets, noise=1e-5)
         first_of_orbit = np.unique(orbits, return_index=True)[1]
         kinds = torch.as_tensor(np.minimum(bonds_apart[first_of_orbit], _FAR) - 1).long()
         buffers = {"typical": typical, "orbits": torch.tensor(orbits), "kinds": kinds, "spreads": spreads}
         for name, value in buffers.items():
-            self.register_buffer(name, value)
+            self.register_buffer(name, value.to(targets.device))
         self.powers = torch.nn.Parameter(targets.new_ones(len(kinds)))
-        fall = torch.arange(_FAR)[:, None] + 3 * torch.arange(_DEGREE)
+        fall = (torch.arange(_FAR)[:, None] + 3 * torch.arange(_DEGREE)).to(targets)
         force = (targets[:, 1:].square().sum(1).mean() / (targets.shape[1] + 5)).sqrt()  # in one coordinate
         self.log_sizes = torch.nn.Parameter((0.2 * force).clamp_min(1e-100).log() - fall)
 
@@ -92,10 +92,10 @@ class MolecularGP(GradientGP):
             pulled = Sites(sites.points, self.weights[:, None, 1:] @ sites.directions, True)
             shares = torch.column_stack([self.weights[:, 0], torch.ones_like(self.weights[:, 0])]).flatten()
             coefficients = (shares @ self.design(pulled)).view(-1, _DEGREE) * self.log_sizes.exp()[self.kinds]
-            degrees = torch.arange(1, _DEGREE + 1)
+            degrees = torch.arange(1, _DEGREE + 1, device=targets.device)
             values = coefficients[self.orbits] / self.spreads[:, None] ** degrees
-            self.polynomials = torch.stack([values, values * degrees]).permute(2, 0, 1)[:, :, None].numpy().copy()
-            self.shape_of_features = self.typical.numpy(), self.powers[self.orbits].numpy()
+            self.polynomials = torch.stack([values, values * degrees]).permute(2, 0, 1)[:, :, None].cpu().numpy().copy()
+            self.shape_of_features = self.typical.cpu().numpy(), self.powers[self.orbits].cpu().numpy()
 
     def energies_and_forces(self, apart: np.ndarray, distances: np.ndarray, atoms: int) -> list[np.ndarray]:
         """In NumPy, whose overhead on one frame is a fifth of torch's."""
