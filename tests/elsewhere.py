@@ -8,6 +8,8 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode, return_and_correct_aliasing
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from torch_invariant import devices
+
 DEVICE = torch.device("meta")
 MAY_MIX = {"copy_", "_to_copy"}
 INDEXING = {"index", "index_put", "index_put_", "_index_put_impl_"}  # their indices may stay on the CPU
@@ -64,6 +66,10 @@ def run(func, args, kwargs):
     if kwargs.get("device") is not None:
         away, plain_kwargs["device"] = kwargs["device"] == DEVICE, torch.device("cpu")
     result = func(*plain_args, **plain_kwargs)
+    touched = away or any(isinstance(leaf, Elsewhere) for leaf in tree_leaves(args))
+    doubles = any(getattr(leaf, "dtype", None) in (torch.float64, torch.complex128) for leaf in tree_leaves(result))
+    if touched and doubles and not devices.has_float64(DEVICE):
+        raise TypeError(f"{func} asks for float64, which this device does not have")
     if not away or (name == "copy_" and args[0].is_cpu):
         return result
     return return_and_correct_aliasing(func, args, kwargs, tree_map_only(torch.Tensor, Elsewhere, result))
@@ -91,3 +97,10 @@ def elsewhere():
     constructors = {name: _through_the_cpu(getattr(torch, name)) for name in ("tensor", "as_tensor")}
     with _Operations(), mock.patch.multiple(torch, **constructors):
         yield DEVICE
+
+
+@contextmanager
+def without_float64():
+    """The stand-in as Apple's MPS is."""
+    with mock.patch.object(devices, "WITHOUT_FLOAT64", {DEVICE.type}), elsewhere() as device:
+        yield device

@@ -5,7 +5,7 @@ from contextlib import nullcontext
 import numpy as np
 import pytest
 import torch
-from elsewhere import elsewhere
+from elsewhere import elsewhere, without_float64
 from gpytorch import kernels as gk
 from oracle import make_base, points
 
@@ -95,3 +95,81 @@ def test_gradient_data_and_equivariance(check):
         return model.predict(X), *model.predict_gradients(X, True), kernel(torch.tensor(X).to(device)).to_dense()
 
     check(compute, 1e-3)
+
+
+def test_a_force_field(check):
+    rest = np.array([[0, 0, 0], [1.0, 0, 0], [-0.3, 0.95, 0]])
+    coords = torch.tensor(rest + 0.04 * np.random.default_rng(0).standard_normal((10, 3, 3)), device="cpu")
+    energies = torch.stack([(1 - (1 - torch.pdist(frame)).exp()).square().sum() for frame in coords.requires_grad_()])
+    forces = -torch.autograd.grad(energies.sum(), coords)[0]
+    fitted = ti.molecules.ForceField([8, 1, 1]).fit(coords[:8], energies[:8], forces[:8])
+
+    def compute(device):
+        field = ti.molecules.ForceField([8, 1, 1], device=device)
+        alike = field.fit(coords[:8], energies[:8], forces[:8], like=fitted).predict(coords[8:], return_std=True)
+        assert field.model_.weights.device.type == torch.device(device).type
+        return *alike, *field.fit(coords[:8], energies[:8], forces[:8]).predict(coords[8:])
+
+    check(compute, 1e-3)
+
+
+def agrees_without_float64(compute, tolerance):
+    expected = compute("cpu")
+    with without_float64() as device:
+        found = compute(device)
+        assert all(value.device == device for value in found)
+        found = [value.cpu() for value in found]
+    torch.testing.assert_close(found, list(expected), rtol=tolerance, atol=tolerance, check_dtype=False)
+
+
+@pytest.mark.parametrize("normalize", [False, True])
+@pytest.mark.parametrize(("base", "group", "width"), KERNELS.values(), ids=KERNELS)
+def test_kernels_on_a_device_without_float64(base, group, width, normalize):
+    kernel, rows = ti.InvariantKernel(base().float(), group, normalize).cpu(), points(4, width).float().cpu()
+
+    def compute(device):
+        x = (rows / width**0.5).to(device).requires_grad_()
+        values = kernel.to(device)(x, x[:3] + 0.1).to_dense()
+        return values, kernel(x, diag=True), *torch.autograd.grad(values.sum(), [x, *kernel.parameters()])
+
+    agrees_without_float64(compute, 1e-3)
+
+
+def test_our_own_hyperparameters_move_to_a_device_without_float64():
+    x = points(4, 4).float().cpu()
+
+    def compute(device):
+        kernel = ti.SoftInvariantKernel(ti.ntk.NTKKernel(2), S3).to(device)
+        kernel.weight, kernel.base_kernel.bias_variance = 0.3, torch.tensor(0.7, device=device)
+        return kernel(x.to(device)).to_dense(), kernel.weight, kernel.base_kernel.bias_variance
+
+    agrees_without_float64(compute, 1e-5)
+
+
+@pytest.mark.parametrize(("soft", "solver"), [(False, "cg"), (True, "cholesky")])
+def test_a_gp_fits_and_predicts_on_a_device_without_float64(soft, solver):
+    def compute(device):
+        x, y = (torch.from_numpy(data).float().to(device) for data in (X, Y))
+        model = ti.InvariantGP(x, y, S3, soft=soft, solver=solver)
+        ti.fit(model, max_iterations=3)
+        new = (x[:3] + 0.1).requires_grad_()
+        posterior = model(new)
+        return posterior.mean, posterior.variance, *torch.autograd.grad(posterior.variance.sum(), new)
+
+    agrees_without_float64(compute, 1e-2)
+
+
+def test_what_needs_float64_says_so():
+    with without_float64() as device:
+        x, y = (torch.from_numpy(data).float().to(device) for data in (X, Y))
+        kernel = gk.RBFKernel().to(device)
+        for call in (
+            lambda: diagnostics.spectrum(kernel, S3, x),
+            lambda: diagnostics.report(ti.InvariantGP(x, y, S3)),
+            lambda: ti.ntk.Dynamics(kernel, S3, x, y),
+            lambda: ti.GPRegressor(S3, device=device).fit(X, Y),
+        ):
+            with pytest.raises(ValueError, match=r"float64.*cpu"):
+                call()
+        on_the_cpu = ti.KernelRidge(S3, gk.RBFKernel(), 0.1).fit(x, y).predict(x)
+    np.testing.assert_allclose(on_the_cpu, ti.KernelRidge(S3, gk.RBFKernel(), 0.1).fit(X, Y).predict(X), atol=1e-5)

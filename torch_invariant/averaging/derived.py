@@ -6,6 +6,7 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
+from ..devices import from_float64, in_float64
 from ..groups.action import MAX_ORDER
 from ..groups.listing import Listing
 from .closed.gaussian import GaussianAverage
@@ -78,7 +79,7 @@ class Normalized(Average):
 
     def dense(self, x1: Tensor, x2: Tensor) -> Tensor:
         if x1.dtype == torch.float32 and self._may_underflow:
-            return self._doubled.dense(*on_both(Tensor.double, x1, x2)).float()
+            return from_float64(self._doubled.dense(*on_both(in_float64, x1, x2)), like=x1)
         matrix = self.inner.dense(x1, x2)
         if x2 is x1:
             rows = columns = self._factor(x1, matrix.diagonal(dim1=-2, dim2=-1))
@@ -97,7 +98,7 @@ class Normalized(Average):
             zeros = sum((tensor * 0).sum() for tensor in self.tensors if tensor.requires_grad) + 0 * x1[..., 0]
             return (zeros + 1).expand(*batch_of(self, x1, x1), -1)
         if x1.dtype == torch.float32 and self._may_underflow:
-            return self._doubled.diagonal(*on_both(Tensor.double, x1, x2)).float()
+            return from_float64(self._doubled.diagonal(*on_both(in_float64, x1, x2)), like=x1)
         values = self.inner.diagonal(x1, x2)
         if x2 is x1:
             return values * self._factor(x1, values).square()
@@ -111,7 +112,7 @@ class Normalized(Average):
 
     @property
     def _doubled(self) -> "Normalized":
-        return self.bind([tensor.double() for tensor in self.tensors])
+        return self.bind([in_float64(tensor) for tensor in self.tensors])
 
     def _factor(self, x: Tensor, variances: Tensor) -> Tensor:
         with torch.no_grad():

@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ..devices import has_float64
 from ..groups.listing import Listing
 from .distances import centre_of, squared_distances
 from .elementwise import at_each
@@ -149,7 +150,7 @@ class Opaque(Expression):
         if self.careful and self.structure.form in (Form.RADIAL, Form.PER_COLUMN):
             centre = centre_of(x1)
             x1, x2 = on_both(lambda x: x - centre, x1, x2)
-        if self.careful and x1.dtype == torch.float32 and x1.device.type != "mps":
+        if self.careful and x1.dtype == torch.float32 and has_float64(x1.device):
             try:
                 doubled = tuple(parameter.double() for parameter in self.parameters)
                 return self.function(doubled, *on_both(Tensor.double, x1, x2), False).float()

@@ -14,6 +14,7 @@ from sklearn.utils.validation import check_is_fitted
 from torch import Tensor
 
 from ..averaging.expressions import Expression
+from ..devices import check_float64
 from ..groups.columns import is_count
 from ..groups.group import Group, as_group
 from ..kernels import ExactKernel, InvariantKernel, SoftInvariantKernel
@@ -76,6 +77,7 @@ def read_model(model: Any, group: Group | None, target: int | None) -> Fitted:
         recipe = clone(model).set_params(averaging="predictor" if inner.averaging == "predictor" else "kernel")
     else:
         gp = inner.models[index] if isinstance(inner, IndependentModelList) else inner
+        check_float64(gp.train_targets.device)
         base, scale, own_group, weight, intercept = _read_gp(gp)
         x, y, alpha = gp.train_inputs[0], gp.train_targets, gp.likelihood.noise.item()
         kernel = with_scale(deepcopy(base).double(), scale)

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from ..averaging.expressions import Expression, Scaled, on_both, select
 from ..averaging.methods import unaveraged
+from ..devices import has_float64
 from .prediction import ExactPrediction, KernelMatrix
 
 _RAW_ZERO = -800.0  # its softplus is exactly 0, and unlike minus infinity it survives arithmetic
@@ -30,15 +31,13 @@ class Hyperparameter:
         return kernel.constraint_for_parameter_name(self.raw).transform(getattr(kernel, self.raw))
 
     def __set__(self, kernel: Any, value: Any) -> None:
-        values = torch.as_tensor(value, dtype=torch.float64)
+        parameter = getattr(kernel, self.raw)
+        precision = torch.float64 if has_float64(parameter.device) else torch.float32
+        values = torch.as_tensor(value, dtype=precision, device=parameter.device)
         if not (values.isfinite() & (values >= 0)).all():
             raise ValueError(f"{self.name} must be a finite number from 0; found {value!r}.")
-        raw = (
-            kernel.constraint_for_parameter_name(self.raw)
-            .inverse_transform(values.to(getattr(kernel, self.raw).device))
-            .clamp_min(_RAW_ZERO)
-        )
-        kernel.initialize(**{self.raw: raw.to(getattr(kernel, self.raw))})
+        raw = kernel.constraint_for_parameter_name(self.raw).inverse_transform(values).clamp_min(_RAW_ZERO)
+        kernel.initialize(**{self.raw: raw.to(parameter)})
 
 
 class ExpressionKernel(Kernel):
@@ -80,6 +79,14 @@ class ExpressionKernel(Kernel):
 
     def expand_batch(self, *sizes: Any) -> Kernel:
         return self._rebatched(lambda members: members.expand(*sizes))
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], *arguments: Any, **options: Any) -> Kernel:
+        """Our own parameters start in float64 without the user's asking, which must not keep them off any device."""
+        if not has_float64(fn(torch.empty(0, dtype=torch.float32, device="cpu")).device):
+            for parameter in self.parameters(recurse=False):
+                if parameter.dtype == torch.float64:
+                    parameter.data, parameter.grad = parameter.data.float(), None
+        return super()._apply(fn, *arguments, **options)
 
     def _rebatched(self, choose: Callable[[Tensor], Tensor]) -> Kernel:
         """A copy with chosen members of the batch. GPyTorch's own way treats ``active_dims`` as a batch of values."""

@@ -13,6 +13,7 @@ from linear_operator.utils.warnings import NumericalWarning
 from torch import Tensor
 
 from ..averaging.pieces import needs_plain_torch, needs_torch_gradient
+from ..devices import work_factor
 from ..progress import progress_bar
 from ..solvers import SolveResult
 
@@ -84,7 +85,7 @@ class Cholesky:
     @property
     def run_length(self) -> int:
         """How many right-hand sides to take together."""
-        return max(_PANEL, _RUN_ENTRIES // max(1, self.factor.shape[-1]))
+        return max(_PANEL, _RUN_ENTRIES * work_factor(self.factor.device) // max(1, self.factor.shape[-1]))
 
     @property
     def result(self) -> SolveResult:

@@ -9,6 +9,7 @@ from linear_operator import LinearOperator
 from linear_operator.operators import DiagLinearOperator
 from torch import Tensor
 
+from ..devices import from_float64, in_float64
 from ..progress import progress_bar
 from ..solvers import ConjugateGradients, ConvergenceError, SolveResult
 from .cholesky import Cholesky, gram_of
@@ -17,6 +18,7 @@ from .memory import available_bytes
 from .pivoting import pivoted_factor
 
 _PRECONDITIONER_BYTES = 2e9
+_GPU_PRECONDITIONER_BYTES = 8e9
 _RUN_ENTRIES = 1 << 24  # of the right-hand sides that are solved together
 
 # From the solutions, residuals, and squared residuals in the preconditioner's norm: which columns are done.
@@ -38,13 +40,16 @@ class Iteration:
     def __init__(self, matrix: LinearOperator, settings: ConjugateGradients) -> None:
         if not can_iterate(matrix):
             raise ValueError("Conjugate gradients need a kernel with one output and no batch. Use solver='cholesky'.")
-        parts = [part.detach().double() for part in getattr(matrix, "linear_ops", [matrix])]
+        parts = [in_float64(part.detach()) for part in getattr(matrix, "linear_ops", [matrix])]
         self.kernel = reduce(add, (part for part in parts if isinstance(part, KernelOperator)))
         variances, size = self.kernel.diagonal(), matrix.shape[-1]
         self.noise = sum((p.diagonal() for p in parts if isinstance(p, DiagLinearOperator)), 0 * variances)[:, None]
         self.settings, self.result = settings, SolveResult("cg")
 
-        budget = min(_PRECONDITIONER_BYTES, available_bytes(matrix.device) / 3)
+        budget = min(
+            _PRECONDITIONER_BYTES if variances.is_cpu else _GPU_PRECONDITIONER_BYTES,
+            available_bytes(variances.device) / 3,
+        )
         rank = settings.rank or max(1, min(max(size // 4, 500), int(budget / 8 / size)))
         self.factor = pivoted_factor(self.kernel, rank, settings.seed, enough=self.noise.min().item())[0]
         # With less noise than this, Woodbury's formula would lose every digit.
@@ -58,18 +63,18 @@ class Iteration:
 
     @torch.no_grad()
     def solve(self, right: Tensor) -> Tensor:
-        wide = right.double()
+        wide = in_float64(right)
         solution, residual, steps = self._iterate(wide, self._small_beside(wide))
         relative = (residual.norm(dim=0) / wide.norm(dim=0)).nan_to_num(0).max().item()
         self.result = SolveResult("cg", steps, relative)
-        return solution.to(right)
+        return from_float64(solution, like=right)
 
     def explained(self, cross: Tensor, prior: Tensor | None = None) -> Tensor:
         """``crossᵀ A⁻¹ cross``. Given the ``prior`` variances, only its diagonal."""
         columns = cross.movedim(-2, 0)
-        wide = columns.detach().flatten(1).double()
+        wide = in_float64(columns.detach().flatten(1))
         small = self._small_beside(wide)
-        variances = None if prior is None else prior.detach().expand(columns.shape[1:]).flatten()
+        variances = None if prior is None else in_float64(prior.detach()).expand(columns.shape[1:]).flatten()
 
         def settled(solution: Tensor, residual: Tensor, energy: Tensor) -> Tensor:
             if variances is None:
@@ -81,9 +86,10 @@ class Iteration:
 
         u, r = (part.view(columns.shape).movedim(0, -2) for part in self._iterate(wide, settled)[:2])
         # 2cᵀu - uᵀAu is exact to second order in the error of u, and so is its derivative at first.
-        c, product = cross.double(), cross.detach().double() - r
+        c = in_float64(cross)
+        product = c.detach() - r
         whole = (u * (2 * c - product)).sum(-2) if prior is not None else c.mT @ u + u.mT @ (c - product)
-        return whole.to(cross)
+        return from_float64(whole, like=cross)
 
     def _small_beside(self, right: Tensor) -> Settled:
         limit = self.settings.tolerance * right.norm(dim=0)

@@ -12,9 +12,12 @@ _CONTAINER_LIMITS = Path("/sys/fs/cgroup/memory.max"), Path("/sys/fs/cgroup/memo
 
 
 def available_bytes(device: torch.device) -> float:
-    if device.type == "cuda":
-        cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-        return torch.cuda.mem_get_info(device)[0] + cached
+    if device.type in ("cuda", "xpu"):
+        module = torch.get_device_module(device)
+        cached = module.memory_reserved(device) - module.memory_allocated(device)
+        return module.mem_get_info(device)[0] + cached
+    if device.type == "mps":
+        return torch.mps.recommended_max_memory() - torch.mps.current_allocated_memory()
     limits = (path.read_text().strip() for path in _CONTAINER_LIMITS if path.exists())
     used = psutil.Process().memory_info().rss
     return min([psutil.virtual_memory().available, *(int(limit) - used for limit in limits if limit.isdigit())])

@@ -1,6 +1,7 @@
 """A model's trainable parameters as one vector, on scales that suit an optimiser."""
 
 from collections.abc import Callable, Iterator
+from copy import deepcopy
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -17,7 +18,10 @@ from .starting import target_spread
 
 @dataclass(frozen=True)
 class _Coordinate:
-    """One raw parameter. Values with only a floor move on a log scale, which halves the steps of softplus."""
+    """One raw parameter. Values with only a floor move on a log scale, which halves the steps of softplus.
+
+    The constraint, the unit and all results are on the CPU, where the optimiser is.
+    """
 
     parameter: Tensor
     constraint: Interval | None
@@ -29,7 +33,7 @@ class _Coordinate:
         return bounds is not None and bool(bounds.lower_bound.isfinite().all() and bounds.upper_bound.isinf().all())
 
     def read(self) -> Tensor:
-        raw = self.parameter.detach()
+        raw = self.parameter.detach().cpu()
         if self.constraint is None or not self.logarithmic:
             return raw.double() / self.unit
         excess = self.constraint._transform(raw) if self.constraint.enforced else raw - self.constraint.lower_bound
@@ -68,17 +72,17 @@ class Coordinates:
         raws = [part.raw(position) for part, position in zip(self._parts, positions, strict=True)]
         with torch.no_grad():
             for parameter, raw in zip(self.parameters, raws, strict=True):
-                parameter.copy_(raw)
+                parameter.copy_(raw.to(parameter.dtype))
 
         def gradient(loss: Tensor) -> np.ndarray:
             in_raw = torch.autograd.grad(loss, self.parameters, materialize_grads=True)
-            return _flat(list(torch.autograd.grad(raws, positions, [part.double() for part in in_raw])))
+            return _flat(list(torch.autograd.grad(raws, positions, [part.cpu().double() for part in in_raw])))
 
         return gradient
 
     def _split(self, vector: np.ndarray) -> list[Tensor]:
         pieces = torch.tensor(vector, device="cpu").split([parameter.numel() for parameter in self.parameters])
-        return [piece.view(like.shape).to(like.device) for piece, like in zip(pieces, self.parameters, strict=True)]
+        return [piece.view(like.shape) for piece, like in zip(pieces, self.parameters, strict=True)]
 
 
 def _coordinates(model: ExactGP) -> Iterator[_Coordinate]:
@@ -88,9 +92,13 @@ def _coordinates(model: ExactGP) -> Iterator[_Coordinate]:
             continue
         unit: Tensor | float = 1.0
         if id(parameter) in means and constraint is None:  # it is in the units of the targets
-            spread = target_spread(model.train_targets)
-            unit = spread if spread.shape == parameter.shape else target_spread(model.train_targets.flatten())
-        yield _Coordinate(parameter, constraint.untied if isinstance(constraint, Tied) else constraint, unit)
+            targets = model.train_targets.cpu()
+            spread = target_spread(targets)
+            unit = spread if spread.shape == parameter.shape else target_spread(targets.flatten())
+        constraint = constraint.untied if isinstance(constraint, Tied) else constraint
+        if constraint is not None and not constraint.lower_bound.is_cpu:
+            constraint = deepcopy(constraint).cpu()
+        yield _Coordinate(parameter, constraint, unit)
 
 
 def _flat(tensors: list[Tensor]) -> np.ndarray:

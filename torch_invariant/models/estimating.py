@@ -47,7 +47,7 @@ def in_runs(estimator: Any, X: Any, predict: Callable[[Tensor], Tensor], length:
 
 
 def untorched(values: Any) -> Any:
-    return values.detach().double().cpu().numpy() if isinstance(values, Tensor) else values
+    return values.detach().cpu().double().numpy() if isinstance(values, Tensor) else values
 
 
 def warn_unless_converged(result: FitResult) -> FitResult:

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ..devices import check_float64
 from ..groups.columns import is_count
 from ..groups.group import Group, as_group
 
@@ -68,8 +69,9 @@ def check_columns(name: str, table: Any, expected: Any) -> None:
 def read_sample(x: Any, group: Group | None, least: int = 1) -> tuple[Tensor, Group]:
     """The rows as a float64 matrix, and the group with positions in place of a DataFrame's column names."""
     group = group_for(x, group)
-    rows = as_tensor(x).detach().double()
-    rows = rows[:, None] if rows.dim() == 1 else rows
+    rows = as_tensor(x).detach()
+    check_float64(rows.device)
+    rows = (rows[:, None] if rows.dim() == 1 else rows).double()
     if rows.dim() != 2 or len(rows) < least or not rows.numel():
         raise ValueError(f"x must be a matrix of at least {least} rows; found shape {tuple(rows.shape)}.")
     check_finite("x", rows)

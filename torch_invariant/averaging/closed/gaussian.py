@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ...devices import from_float64, in_float64
 from ...groups.images import Images
 from ...groups.listing import Listing
 from .. import profiles
@@ -59,7 +60,7 @@ class GaussianAverage(ClosedForm):
         batch, width, rates = batch_of(self, x1, x2), x1.shape[-1], self.mixture.rates
 
         def flat(tensor: Tensor) -> Tensor:  # in float64, whose range the far nodes of a mixture need
-            return tensor.double().expand(*batch, -1, -1).reshape(-1, *tensor.shape[-2:])
+            return in_float64(tensor).expand(*batch, -1, -1).reshape(-1, *tensor.shape[-2:])
 
         a, b, weights = flat(x1), flat(x2), flat(self.leaf.column_weights(width))
         parts = [factor(a, b, weights, rates) for factor in self.factors]
@@ -69,7 +70,7 @@ class GaussianAverage(ClosedForm):
             parts.append(torch.exp(torch.as_tensor(-rates).to(a)[:, None, None, None] * distances))
         shares = self.mixture.shares(flat(self.leaf.theta)) * flat(self.leaf.scale)
         values = (shares * reduce(torch.mul, parts)).sum(0)
-        return values.reshape(*batch, *values.shape[1:]).to(x1.dtype)
+        return from_float64(values.reshape(*batch, *values.shape[1:]), like=x1)
 
     def method(self, device: torch.device) -> str:
         mixed = f", for each of {len(self.mixture.rates)} RBFs in a mixture" if len(self.mixture.rates) > 1 else ""
