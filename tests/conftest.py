@@ -2,8 +2,18 @@ from importlib import import_module
 
 import pytest
 import torch
+from default_device import make_default
 from gpytorch.settings import max_eager_kernel_size
 from linear_operator import settings
+
+
+def pytest_addoption(parser):
+    parser.addoption("--device", help="where the tests compute unless they say otherwise, such as cuda")
+
+
+def pytest_configure(config):
+    if device := config.getoption("device"):
+        make_default(device)
 
 
 @pytest.fixture(autouse=True)

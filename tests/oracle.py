@@ -64,7 +64,7 @@ def perturbed(kernel):
 
 def assert_close(found, expected, tolerance=1e-10):
     """Relative to the largest entry, or to 1."""
-    expected = torch.as_tensor(expected, dtype=torch.float64)
+    expected = torch.as_tensor(expected, dtype=torch.float64, device=found.device)
     size = max(1.0, expected.detach().abs().max().item()) if expected.numel() else 1.0
     torch.testing.assert_close(to_dense(found).double(), expected, rtol=0, atol=tolerance * size)
 

@@ -111,7 +111,7 @@ def test_second_derivatives_at_a_zero_vector_are_right_or_nan(group):
 @pytest.mark.parametrize("lengthscale", [1e-4, 0.05, 1])
 def test_one_vector_is_a_bessel_function(dim, lengthscale):
     x, base = points(70, dim), gk.RBFKernel().double().initialize(lengthscale=torch.tensor(lengthscale).double())
-    lengths = (x.norm(dim=-1) / base.lengthscale.item()).numpy()
+    lengths = (x.norm(dim=-1) / base.lengthscale.item()).numpy(force=True)
     z, nu = lengths[:, None] * lengths, dim / 2 - 1
     scaled = special.ive(nu, z) if z.max() < 1e9 else (1 - (4 * nu**2 - 1) / (8 * z)) / np.sqrt(2 * np.pi * z)
     logs = special.gammaln(nu + 1) + nu * np.log(2 / z) + np.log(scaled) - (lengths[:, None] - lengths) ** 2 / 2
@@ -246,7 +246,7 @@ def test_refusals(make, cause):
 
 @pytest.mark.parametrize("kind", [ti.GPRegressor, ti.KernelRidge])
 def test_estimators_on_named_columns(kind):
-    frame = pd.DataFrame(points(80, 4).numpy() - 0.5, columns=["x1", "x2", "y1", "y2"])
+    frame = pd.DataFrame(points(80, 4).numpy(force=True) - 0.5, columns=["x1", "x2", "y1", "y2"])
     group, y = Orthogonal(2, columns=[["x1", "y1"], ["x2", "y2"]]), np.hypot(frame.x1 - frame.x2, frame.y1 - frame.y2)
     model, no_symmetry = (kind(given).fit(frame[:30], y[:30]) for given in (group, None))
     assert 1 - model.score(frame[30:], y[30:]) < (1 - no_symmetry.score(frame[30:], y[30:])) / 5

@@ -47,7 +47,7 @@ def test_bad_samples_are_refused(call, x, cause):
 def test_lists_and_frames_give_the_same():
     expected = diagnostics.effective_dimension(RBF, S3, X)
     assert diagnostics.effective_dimension(RBF, S3, X.tolist()) == expected
-    frame = pd.DataFrame(X.numpy(), columns=list("abc"))
+    frame = pd.DataFrame(X.numpy(force=True), columns=list("abc"))
     assert diagnostics.effective_dimension(RBF, groups.Symmetric(list("abc")), frame) == expected
 
 
@@ -144,7 +144,7 @@ def test_the_report_leaves_out_what_does_not_apply():
 
 def test_column_names_stay_text():
     names = ["<script>", "$a_$", "c&"]
-    model = ti.KernelRidge(groups.Symmetric(names), RBF, 0.01).fit(pd.DataFrame(X.numpy(), columns=names), Y)
+    model = ti.KernelRidge(groups.Symmetric(names), RBF, 0.01).fit(pd.DataFrame(X.numpy(force=True), columns=names), Y)
     page = diagnostics.report(model)._repr_html_()
     assert "<script>" not in page
     assert "&lt;script&gt;" in page

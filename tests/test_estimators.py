@@ -27,7 +27,7 @@ def sample(n=40, width=3, noise=0.01, seed=0):
 
 
 def orbit(group, X):
-    return group.orbit(torch.tensor(X)).numpy()
+    return group.orbit(torch.tensor(X)).numpy(force=True)
 
 
 def rbf(lengthscale):

@@ -111,7 +111,7 @@ def test_only_untouched_lengthscales_start_from_the_data():
 
 
 def test_it_takes_arrays_and_keeps_its_own_copy():
-    x, y = (values.numpy() for values in sample())
+    x, y = (values.numpy(force=True) for values in sample())
     model = ti.InvariantGP(x, y.tolist(), Symmetric(3)).eval()
     expected = ti.InvariantGP(*sample(), Symmetric(3)).eval()([[0.1, 0.2, 0.3]]).mean
     x[:] = 0

@@ -64,7 +64,7 @@ def test_the_likelihood_and_the_posterior_are_those_of_the_whole_matrix(monkeypa
 
 
 def test_gradients_teach_more_than_values_alone():
-    x, new = points(10, 3).numpy(), points(200, 3).numpy()
+    x, new = points(10, 3).numpy(force=True), points(200, 3).numpy(force=True)
     (y, slopes), (truth, true_slopes) = target(x), target(new)
     values, alone, both = (ti.GradientRegressor(S3).fit(x, *given) for given in ([y], [None, slopes], [y, slopes]))
     errors = [np.std(model.predict(new) - truth) for model in (values, alone, both)]

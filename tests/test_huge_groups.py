@@ -224,7 +224,7 @@ def test_a_closed_form_too_long_to_finish_is_refused():
 
 
 def error_of(model, target, x, n):
-    return (model.fit(x[:n], target(x[:n])).predict(x[n:]) - target(x[n:]).numpy()).std()
+    return (model.fit(x[:n], target(x[:n])).predict(x[n:]) - target(x[n:]).numpy(force=True)).std()
 
 
 def test_s10_cuts_the_error_to_under_a_third():

@@ -298,7 +298,7 @@ def test_strided_integer_and_mixed_inputs(name):
     strided, whole = points(8, 10).T[::2, ::2], torch.randint(3, (3, 4))
     assert_close(kernel(strided), expected(strided, strided))
     assert_close(kernel(whole, strided), expected(whole.double(), strided))
-    assert_close(kernel(whole.float(), strided.numpy()), expected(whole.double(), strided))
+    assert_close(kernel(whole.float(), strided.numpy(force=True)), expected(whole.double(), strided))
 
 
 def test_a_base_that_draws_its_buffers_on_first_use_keeps_its_precision():

@@ -21,7 +21,11 @@ def simulate(count, seed=0):
     coords = torch.tensor(REST + 0.05 * np.random.default_rng(seed).standard_normal((count, 5, 3)), requires_grad=True)
     strains = molecules.inverse_distances(REST) / molecules.inverse_distances(coords) - 1
     energies = 200 * strains.square().sum(-1) + 300 * strains.sum(-1) ** 3 - 1e5
-    return coords.detach().numpy(), energies.detach().numpy(), -torch.autograd.grad(energies.sum(), coords)[0].numpy()
+    return (
+        coords.numpy(force=True),
+        energies.numpy(force=True),
+        -torch.autograd.grad(energies.sum(), coords)[0].numpy(force=True),
+    )
 
 
 @pytest.fixture(scope="module")

@@ -105,7 +105,7 @@ def outputs(model):
         result = model(torch.tensor(x))
         return (
             result.to_dense() if isinstance(model, kernels.Kernel) else torch.stack([result.mean, result.variance])
-        ).numpy()
+        ).numpy(force=True)
 
 
 @pytest.mark.parametrize("name", MODELS)

@@ -41,7 +41,7 @@ def gap_bound(
     if not looks_invariant(x, group):
         consequence = "The bound is on the gap over all their images, and says nothing of the error on rows like these."
         if n <= min(len(x) // 2, _MEASURED_ROWS):
-            train = torch.zeros(len(x), dtype=torch.bool).index_fill(0, some_rows(len(x), n, seed), True)
+            train = torch.zeros(len(x), dtype=torch.bool, device="cpu").index_fill(0, some_rows(len(x), n, seed), True)
             settings = {"alpha": alpha, "noise_variance": noise_variance, "sample": x[~train][:_MEASURED_ROWS]}
             measured = expected_gap(kernel, group, x[train], 0 * weights[train], **settings).variance
             consequence += f" Measured on {n} of them, the noise alone gives a gap of {measured:.3g}."

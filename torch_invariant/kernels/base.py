@@ -91,7 +91,7 @@ class ExpressionKernel(Kernel):
     def _rebatched(self, choose: Callable[[Tensor], Tensor]) -> Kernel:
         """A copy with chosen members of the batch. GPyTorch's own way treats ``active_dims`` as a batch of values."""
         whole, copy = self.batch_shape, deepcopy(self)
-        members = choose(torch.arange(whole.numel()).reshape(whole))
+        members = choose(torch.arange(whole.numel(), device="cpu").reshape(whole))
         for kernel, dims in [(part, len(part.batch_shape)) for part in copy.modules() if isinstance(part, Kernel)]:
             if not dims and members.dim() <= len(whole):  # shared by the batch, and can stay so
                 continue

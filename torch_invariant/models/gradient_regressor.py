@@ -90,7 +90,7 @@ class GradientRegressor(RegressorMixin, BaseEstimator):
         start_lengthscales(kernel.to(points), column_spreads(points, self.group_))
         model = GradientGP(with_scale(kernel, 1.0).to(points), self.group_, sites, targets)
         model.check_size(len(points), sites.each)
-        rows = torch.as_tensor(np.random.default_rng(0).permutation(len(points))[: max(2, _FIT_SIZE // sites.each)])
+        rows = torch.from_numpy(np.random.default_rng(0).permutation(len(points))[: max(2, _FIT_SIZE // sites.each)])
         self.fit_result_ = warn_unless_converged(
             fit_to_loss(model, lambda: model.loss(sites.rows(rows), targets[rows]))
         )

@@ -1,5 +1,7 @@
 """Networks of finite width."""
 
+from functools import reduce
+
 import torch
 from torch import Tensor, nn
 
@@ -69,7 +71,7 @@ class Symmetrized(nn.Module):
             return self.net(moved.flatten(0, 1)).unflatten(0, moved.shape[:2]).sum(0)
 
         step = max(1, _ROWS_AT_ONCE // max(1, x.shape[:-1].numel()))
-        return torch.as_tensor(sum(map(total, images.tables(step)))) / images.count
+        return reduce(torch.add, map(total, images.tables(step))) / images.count
 
     def extra_repr(self) -> str:
         return f"group={self.group!r}"

@@ -29,7 +29,7 @@ class FusedShiftAverage(ShiftAverage):
         n, m = x1.shape[-2], x2.shape[-2]
         if not is_fusable(x1) or batch_of(self, x1, x2) or not self._stages or m < 8:
             return self._in_torch(x1).dense(x1, x2)
-        rows, columns = x1[torch.arange(n + n % 2) % n], x2[torch.arange(m + -m % _LANES) % m]
+        rows, columns = x1[np.arange(n + n % 2) % n], x2[np.arange(m + -m % _LANES) % m]
         a, b, constant, floors = self.terms(rows, columns)
         a = a.nan_to_num(0, 0, 0)  # a bad row must not spoil its partner; the constant still shows it
         others = *self.leaf.norms(rows, columns), *self.leaf.theta.split(1, dim=-1)
