@@ -25,13 +25,13 @@ def in_numpy(function):
     return call
 
 
-def rough_inverse_root(s):
-    """As rough as the instruction, which reads and writes only the upper half of each number."""
+def rough(function):
+    """As rough as the instructions, which read and write only the upper half of each number."""
 
     def upper_half(values):
         return (values.view(np.int64) >> 32 << 32).view(np.float64)
 
-    return upper_half(1 / np.sqrt(upper_half(s)))
+    return in_numpy(lambda values: upper_half(function(upper_half(values))))
 
 
 @pytest.fixture(autouse=True)
@@ -41,9 +41,9 @@ def _on_triton(monkeypatch):
     if INTERPRETED:
         from torch_invariant.averaging.gpu import elementary
 
-        libdevice = SimpleNamespace(log1p=in_numpy(np.log1p), atan2=in_numpy(np.arctan2))
-        monkeypatch.setattr(elementary, "libdevice", libdevice)
-        monkeypatch.setattr(elementary, "_rough_inverse_root", in_numpy(rough_inverse_root))
+        monkeypatch.setattr(elementary, "libdevice", SimpleNamespace(log1p=in_numpy(np.log1p)))
+        monkeypatch.setattr(elementary, "_rough_inverse_root", rough(lambda s: s**-0.5))
+        monkeypatch.setattr(elementary, "_rough_reciprocal", rough(np.reciprocal))
         monkeypatch.setattr(average, "DEVICE_TYPE", "cpu")
     with torch.device("cpu" if INTERPRETED else "cuda"), np.errstate(all="ignore"):
         yield

@@ -1,7 +1,6 @@
 """Triton's kernels against the plain sum. The sizes are small, since the interpreter takes milliseconds for a term."""
 
 import copy
-from dataclasses import replace
 
 import pytest
 import torch
@@ -216,6 +215,12 @@ def test_sums_are_preferred_to_closed_forms_for_longer():
     assert methods(ti.InvariantKernel(gk.LinearKernel(), groups.Symmetric(6)), points(1, 6)) == ["closed form"]
 
 
+def test_a_very_deep_network_is_not_compiled(launches):
+    base, x = ti.ntk.NTKKernel(40), points(3, 2)
+    assert_close(ti.InvariantKernel(base, SWAP)(x), plain_sum(base, SWAP, x, x))
+    assert not launches
+
+
 needs_a_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="too large for the interpreter")
 
 
@@ -237,7 +242,7 @@ def test_large_sums_match_the_tiles_and_always_give_the_same_bits(name, group, c
         assert_close(found, expected, 1e-9)
     assert all(all(map(torch.equal, first, again)) for again in others)
     with torch.no_grad():
-        products = [replace(fused).product(x, x, weights[0]) for _ in range(2)]
+        products = [fused.product(x, x, weights[0]) for _ in range(2)]
     assert_close(products[0], tiled[0] @ weights[0])
     assert torch.equal(*products)
 

@@ -120,7 +120,7 @@ class _Task:
         *moves, symmetric = self.sides
         left, right = (images if move else Images(images.listing, False) for move in moves)
         if isinstance(inner, Profiled):
-            return fused_kind(inner.scale)(inner, left, right, symmetric, self.reason, may_keep_derivative=self.alone)
+            return fused_kind(inner)(inner, left, right, symmetric, self.reason, may_keep_derivative=self.alone)
         return TiledAverage(unaveraged(inner, self.listing.width, careful=True), left, right, symmetric, self.reason)
 
     def then_over(self, inner: Expression, rest: tuple[Group, ...]) -> Iterator[Expression]:

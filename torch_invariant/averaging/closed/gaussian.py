@@ -32,7 +32,7 @@ class OverElements:
         weights = 2 * torch.as_tensor(rates).to(x1)[:, None, None, None] * weights[..., columns]
         rbf = Profiled(Structure("", Form.RADIAL, columns), profiles.Profile(profiles.rbf), weights, one, one)
         sides = Images(self.listing, whole=False), Images(self.listing, whole=True)
-        return fused_kind(x1)(rbf, *sides, symmetric=True, reason="", may_keep_derivative=False).dense(x1, x2)
+        return fused_kind(rbf)(rbf, *sides, symmetric=True, reason="", may_keep_derivative=False).dense(x1, x2)
 
     @property
     def columns(self) -> np.ndarray:

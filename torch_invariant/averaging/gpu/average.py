@@ -10,6 +10,7 @@ from torch import Tensor
 
 from ..expressions import on_both
 from ..fused.average import MAX_FUSED_TERMS, FusedAverage
+from ..leaves import Profiled
 from ..pieces import needs_plain_torch
 from .checking import is_trusted
 
@@ -17,11 +18,16 @@ if TYPE_CHECKING:
     from .launch import GpuSum
 
 DEVICE_TYPE = "cuda"
+_MAX_LENGTH = 1_000  # operations in a profile. The gradient of a longer one would take minutes to compile
 
 
-def fused_kind(like: Tensor) -> type[FusedAverage]:
-    """The class of fused sum that suits this tensor's device and precision."""
-    return GpuAverage if _runs_on_triton(like) else FusedAverage
+def fused_kind(leaf: Profiled) -> type[FusedAverage]:
+    """The class of fused sum that suits this profile, on the device and in the precision of its parameters."""
+    if not _runs_on_triton(leaf.scale):
+        return FusedAverage
+    from .tracing import traced  # Triton loads on first use
+
+    return GpuAverage if traced(leaf.profile, backward=False).length <= _MAX_LENGTH else FusedAverage
 
 
 @dataclass(frozen=True, eq=False)

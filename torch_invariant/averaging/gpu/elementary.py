@@ -1,7 +1,8 @@
 """The functions of ``averaging.operations``, for Triton.
 
-In float32 the root and the exponential are single instructions. In float64 CUDA's own branch on special values, which
-keeps the compiler from interleaving the rows of a tile, so they are written out here without branches.
+In float32 the root, the reciprocal and the exponential take an instruction or two. In float64 CUDA's versions branch
+on special values. That keeps the compiler from interleaving the rows of a tile, and makes a long profile spill its
+registers, so ours have no branches.
 """
 
 import math
@@ -16,6 +17,8 @@ from .. import operations
 _LOST = tl.constexpr(operations.LOST)
 _TINY = tl.constexpr(sys.float_info.min)
 _LN2 = tl.constexpr(math.log(2))
+_PI = tl.constexpr(math.pi)
+_TAN_OF_A_SIXTEENTH = tl.constexpr(math.tan(math.pi / 8))
 _BIAS = tl.constexpr(1023)  # of float64's exponent
 _ROUNDER = tl.constexpr(1.5 * 2**52 + 1023)  # adding it leaves a whole number, with the bias, in the lowest bits
 _DEGREE = tl.constexpr(12)  # of the series for 2^t, which then is exact to rounding for |t| up to 1/2
@@ -40,8 +43,26 @@ def _rough_inverse_root(s: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def reciprocal(b: tl.tensor) -> tl.tensor:
+    """What a profile's divisions use."""
+    if b.dtype == tl.float32:
+        result = 1 / b
+    else:
+        guess = _rough_reciprocal(b)
+        error = 1 - b * guess
+        result = guess + guess * (error * error + error)
+    return result
+
+
+@triton.jit
+def _rough_reciprocal(b: tl.tensor) -> tl.tensor:
+    """To 20 bits."""
+    return tl.inline_asm_elementwise("rcp.approx.ftz.f64 $0, $1;", "=d,d", [b], tl.float64, is_pure=True, pack=1)
+
+
+@triton.jit
 def inverse(r: tl.tensor) -> tl.tensor:
-    return tl.where(r == 0, 0, 1 / r)
+    return tl.where(r == 0, 0, reciprocal(r))
 
 
 @triton.jit
@@ -83,5 +104,15 @@ def excess(a: tl.tensor, b: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def angle(y: tl.tensor, x: tl.tensor) -> tl.tensor:
-    y, x = tl.broadcast(y, x)
-    return libdevice.atan2(y, tl.where(x == 0, 0, x))  # at the origin, x = -0 would give π
+    steep = tl.abs(y) > tl.abs(x)
+    low = tl.abs(tl.where(steep, x, y))
+    high = tl.abs(tl.where(steep, y, x))
+    turned = (low > _TAN_OF_A_SIXTEENTH * high).to(x.dtype)  # by an eighth, which keeps the series short
+    ratio = (low - turned * high) * inverse(high + turned * low)
+    series = tl.zeros_like(ratio)
+    for power in tl.static_range(19 if x.dtype == tl.float64 else 8, -1, -1):
+        series = series * -(ratio * ratio) + 1 / (2 * power + 1)
+    value = turned * (_PI / 4) + ratio * series
+    value = tl.where(steep, -value + _PI / 2, value)
+    value = tl.where(x < 0, -value + _PI, value)
+    return tl.where(y < 0, -value, value)

@@ -67,21 +67,16 @@ class _Symbol:
         return _record("{} * {}", lambda _, a, b: (b, a), self, other)
 
     def __truediv__(self, other: Any) -> "_Symbol":
-        return _record("{} / {}", _slopes_of_quotient, self, other)
+        return self * (1.0 / other)
 
     def __rtruediv__(self, other: Any) -> "_Symbol":
-        return _record("{} / {}", _slopes_of_quotient, other, self)
+        return _record("reciprocal({})", lambda result, _: (-1.0 * result * result,), self) * other
 
     def __pow__(self, exponent: int) -> Any:
         return reduce(mul, [self] * exponent, 1.0)
 
     __radd__ = __add__
     __rmul__ = __mul__
-
-
-def _slopes_of_quotient(result: Any, a: Any, b: Any) -> tuple[Any, Any]:
-    reciprocal = 1.0 / b
-    return reciprocal, -1.0 * result * reciprocal
 
 
 def _record(template: str, slopes_of: Callable[..., Any] | None, *operands: Any) -> _Symbol:
