@@ -51,32 +51,36 @@ class Case:
     base: Callable = MaternKernel
     commutes: bool = True
     options: dict = field(default_factory=dict)
+    device: str = "cpu"
+    dtype: torch.dtype = torch.float64
 
     def data(self):
         generator = torch.Generator().manual_seed(0)
         width = len(self.group.columns)
         x = torch.rand(self.n, width, dtype=torch.float64, generator=generator) * min(1, 3 / width**0.5)
-        return x, torch.sin(4 * x).sum(-1) + 0.1 * torch.randn(self.n, dtype=torch.float64, generator=generator)
+        y = torch.sin(4 * x).sum(-1) + 0.1 * torch.randn(self.n, dtype=torch.float64, generator=generator)
+        return x.to(self.device, self.dtype), y.to(self.device, self.dtype)
 
     def ours(self):
         return training_step(*self.data(), ti.InvariantKernel(self.base(), self.group, **self.options))
 
     def peer(self):
-        return with_cholesky(training_step(*self.data(), peer_kernel(self.base(), self.group, self.commutes)))
+        kernel = peer_kernel(self.base(), self.group, self.commutes, self.device)
+        return with_cholesky(training_step(*self.data(), kernel))
 
     def plain(self):
         return with_cholesky(training_step(*self.data(), self.base()))
 
 
-def peer_kernel(base, group, commutes=True):
+def peer_kernel(base, group, commutes=True, device="cpu"):
     # A ready table is quicker than the peer's own permutation_group, which lists the group at each call.
-    table = group.orbit(torch.arange(len(group.columns)))
+    table = group.orbit(torch.arange(len(group.columns))).to(device)
     return invariantkernels.InvariantKernel(base, lambda x: x[..., table].transpose(-2, -3), is_isotropic=commutes)
 
 
 def training_step(x, y, kernel):
     """A function that takes one likelihood-and-gradient step, and returns the loss and the gradient."""
-    model = Model(x, y, kernel).to(x.dtype)
+    model = Model(x, y, kernel).to(x)
     likelihood = gpytorch.mlls.ExactMarginalLogLikelihood(model.likelihood, model)
 
     def step():

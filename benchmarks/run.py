@@ -1,6 +1,6 @@
 """Runs benchmarks, and writes what each prints between its two markers in docs/performance.md.
 
-Usage: python benchmarks/run.py [name ...]. By default, those that need no further package.
+Usage: python benchmarks/run.py [name ...]. By default, those that need no further package and no GPU.
 """
 
 import re
@@ -11,7 +11,7 @@ from pathlib import Path
 FOLDER = Path(__file__).parent
 PAGE = FOLDER.parent / "docs" / "performance.md"
 
-for name in sys.argv[1:] or re.findall(r"<!-- (\w+) -->", PAGE.read_text("utf-8")):
+for name in sys.argv[1:] or re.findall(r"<!-- (?!gpu)(\w+) -->", PAGE.read_text("utf-8")):
     output = subprocess.run(
         [sys.executable, FOLDER / f"{name}.py"], check=True, stdout=subprocess.PIPE, text=True
     ).stdout
