@@ -23,6 +23,7 @@ _PROGRAMS = 1 << 14  # several times what a large GPU runs at once, so that none
 _LEAST_TERMS = 8  # in a share
 _MAX_TABLE = 1 << 19
 _MAX_PARTIAL_SUMS = 1 << 25
+_TILE_BYTES = 32  # for each column
 _SHORT_PROFILE = 40  # operations. A longer profile keeps a thread busy with one row, and would spill with more
 _OPTIONS = {"num_warps": 1, "num_stages": 1, "maxnreg": 255, "enable_fp_fusion": True}
 
@@ -154,7 +155,9 @@ class GpuSum:
 
     @cached_property
     def _height(self) -> int:
-        return 8 if traced(self.leaf.profile, backward=False).length <= _SHORT_PROFILE else 1
+        """The rows in a tile, each of which takes registers."""
+        is_short = traced(self.leaf.profile, backward=False).length <= _SHORT_PROFILE
+        return _TILE_BYTES // self.x.element_size() if is_short else 1
 
     @cached_property
     def _batch(self) -> torch.Size:
