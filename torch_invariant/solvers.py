@@ -22,7 +22,7 @@ class ConjugateGradients:
     Args:
         tolerance: on the residual, relative to the targets. A solve that misses it raises ``ConvergenceError``.
         variance_tolerance: a bound on the relative error of each predicted variance.
-        rank: of the preconditioner. By default a quarter of the points, within 2 GB.
+        rank: of the preconditioner. By default a quarter of the points, within 2 GB, or 8 GB on a GPU.
         seed: for the preconditioner's pivots.
     """
 
