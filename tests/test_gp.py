@@ -134,3 +134,54 @@ def test_it_takes_arrays_and_keeps_its_own_copy():
 def test_bad_data_are_refused(spoil, message):
     with pytest.raises(ValueError, match=message):
         ti.InvariantGP(*spoil(*sample()), Symmetric(3))
+
+
+def fixed_noise(model, variance):
+    model.likelihood = gpytorch.likelihoods.FixedNoiseGaussianLikelihood(torch.full_like(model.train_targets, variance))
+
+
+CHANGES = {
+    "fixed noise": lambda model: setattr(model.likelihood, "noise", torch.full_like(model.train_targets, 0.5)),
+    "likelihood": lambda model: fixed_noise(model, 0.5),
+    "smoothness": lambda model: setattr(model.base_kernel, "nu", 0.5),
+    "group": lambda model: setattr(model.covar_module.base_kernel, "group", Symmetric(2)),
+    "normalize": lambda model: setattr(model.covar_module.base_kernel, "normalize", True),
+    "targets": lambda model: model.train_targets.data.mul_(2),
+    "inputs": lambda model: model.train_inputs[0].mul_(2),
+}
+
+
+@pytest.mark.parametrize("change", CHANGES.values(), ids=CHANGES)
+def test_any_change_after_a_prediction_takes_effect(change):
+    (x, y), (new, _) = sample(), sample(4, seed=1)
+    used, fresh = (ti.InvariantGP(x, y, Symmetric(3)) for _ in range(2))
+    for model in (used, fresh):
+        fixed_noise(model, 0.01)
+    before = used.eval()(new).mean
+    change(used)
+    change(fresh)
+    found, expected = used(new), fresh.eval()(new)
+    assert (found.mean - before).abs().max() > 1e-3
+    torch.testing.assert_close((found.mean, found.variance), (expected.mean, expected.variance), rtol=0, atol=1e-12)
+
+
+def test_a_model_follows_the_network_of_its_tangent_kernel():
+    (x, y), (new, _) = sample(), sample(4, seed=1)
+    net = torch.nn.Sequential(torch.nn.Linear(3, 5), torch.nn.Tanh(), torch.nn.Linear(5, 1)).double()
+    model = ti.InvariantGP(x, y, Symmetric(2), ti.ntk.EmpiricalNTKKernel(net)).eval()
+    model(new)
+    net[0].weight.data *= 2
+    torch.testing.assert_close(model(new).mean, dense_posterior(model, new)[0])
+
+
+def test_a_new_solver_takes_effect_and_an_unchanged_model_is_not_factored_again():
+    model = ti.InvariantGP(*sample(), Symmetric(3))
+    assert model.solve().method == "cholesky"
+    strategy = model.prediction_strategy
+    model(sample(4, seed=1)[0])
+    assert model.prediction_strategy is strategy
+    model.solver = "cg"
+    assert model.solve().method == "cg"
+    model.solver = "nystrom"
+    with pytest.raises(ValueError, match="InvariantGP is exact"):
+        model.solve()

@@ -1,6 +1,7 @@
 """An exact GP with an invariant prior."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from functools import reduce
 from typing import Any
 
@@ -19,6 +20,7 @@ from ..kernels import InvariantKernel, SoftInvariantKernel
 from ..kernels.exact import exact_covariance, prior_at
 from ..solvers import Exact, Nystrom, SolveResult, read_solver
 from .reading import as_tensor, check_finite, read_points
+from .snapshot import snapshot
 from .starting import column_spreads, default_kernel, on_log_scale, start_lengthscales, target_spread
 
 _STARTING_NOISE = 1e-2  # as a share of the targets' variance
@@ -48,8 +50,7 @@ class InvariantGP(ExactGP):
     """
 
     solver: Exact = "auto"
-    _predicted_at: Tensor | None = None
-    """The hyperparameters behind the cached factorisation."""
+    _factored: "_Factored | None" = None
 
     def __init__(
         self,
@@ -61,8 +62,7 @@ class InvariantGP(ExactGP):
         soft: bool = False,
         solver: Any = "auto",
     ) -> None:
-        if isinstance(solver := read_solver(solver), Nystrom):
-            raise ValueError("InvariantGP is exact. For an approximation, use GPRegressor(solver='nystrom').")
+        solver = _read_exact_solver(solver)
         group, (x, y) = as_group(group), _read_training_data(train_x, train_y)
         spreads, batch = column_spreads(x, group), y.shape[:-1]
         base_kernel = default_kernel(x.shape[-1], group, batch) if base_kernel is None else base_kernel
@@ -105,11 +105,9 @@ class InvariantGP(ExactGP):
             return super().__call__(x, **kwargs)
         x = read_points(x, like=self.train_inputs[0])
         if not self.training:
-            # GPyTorch's setters write through .data, which leaves no trace but the values themselves.
-            now = torch.cat([value.detach().flatten() for value in self.parameters()])
-            stale = self._predicted_at is None or not torch.equal(now, self._predicted_at)
-            if stale or settings.detach_test_caches.off():
-                self.prediction_strategy, self._predicted_at = None, now
+            now = _Factored(snapshot(self))
+            if now != self._factored or settings.detach_test_caches.off():
+                self.prediction_strategy, self._factored = None, now
         return super().__call__(x, **kwargs)
 
     @torch.no_grad()
@@ -122,19 +120,19 @@ class InvariantGP(ExactGP):
         self, train_inputs: Sequence[Tensor], test_inputs: Sequence[Tensor], **kwargs: Any
     ) -> tuple[Any, ...]:
         (train_x,), (x,) = train_inputs, test_inputs
-        self.prediction_strategy.solver = self.solver  # type: ignore[attr-defined]
+        self.prediction_strategy.solver = _read_exact_solver(self.solver)  # type: ignore[attr-defined]
         kernel = getattr(self.covar_module, "base_kernel", None)  # the user may have replaced it
         invariant = type(kernel) is InvariantKernel and kernel.active_dims is None
         images = canonical(self.group.on(x.shape[-1]), x) if invariant else x
         return *prior_at(self, x, images, train_x), Normal
 
     def _apply(self, fn: Callable[[Tensor], Tensor], *_: Any, **__: Any) -> "InvariantGP":
-        self.prediction_strategy = self._predicted_at = None
+        self.prediction_strategy = self._factored = None
         return super()._apply(fn)
 
     def __getstate__(self) -> dict[str, Any]:
         state = super().__getstate__() | {"prediction_strategy": None}
-        state.pop("_predicted_at", None)
+        state.pop("_factored", None)
         return state
 
 
@@ -145,6 +143,19 @@ class Normal(MultivariateNormal):
     def variance(self) -> Tensor:
         variance = self.lazy_covariance_matrix.diagonal().expand(self.batch_shape + self.event_shape)
         return variance.clamp_min(torch.finfo(variance.dtype).tiny)
+
+
+@dataclass(frozen=True)
+class _Factored:
+    """The state in which the model was when its covariance was factored."""
+
+    state: list[Any]
+
+
+def _read_exact_solver(solver: Any) -> Exact:
+    if isinstance(solver := read_solver(solver), Nystrom):
+        raise ValueError("InvariantGP is exact. For an approximation, use GPRegressor(solver='nystrom').")
+    return solver
 
 
 def _read_training_data(train_x: Any, train_y: Any) -> tuple[Tensor, Tensor]:
