@@ -185,3 +185,29 @@ def test_a_new_solver_takes_effect_and_an_unchanged_model_is_not_factored_again(
     model.solver = "nystrom"
     with pytest.raises(ValueError, match="InvariantGP is exact"):
         model.solve()
+
+
+def with_warp_and_trend(kind):
+    class Subclass(kind):
+        def forward(self, x):
+            prior = super().forward(x.square())
+            return type(prior)(prior.mean + 3 * x[..., 0], prior.lazy_covariance_matrix)
+
+    return Subclass
+
+
+@pytest.mark.parametrize("botorch", [False, True])
+def test_a_subclass_predicts_with_its_own_forward(botorch):
+    (x, y), (new, _) = sample(), sample(4, seed=1)
+    if botorch:
+        box = [[-0.5] * 3, [0.5] * 3]  # to which the model scales, so the inputs stay as they are
+        kind = with_warp_and_trend(ti.bayesopt.InvariantSingleTaskGP)
+        model = kind(x, y[:, None], Symmetric(3), box, outcome_transform=None).eval()
+    else:
+        model = with_warp_and_trend(ti.InvariantGP)(x, y, Symmetric(3)).eval()
+    prior = model.forward(torch.cat([x, new]))
+    joint, n = prior.covariance_matrix, len(x)
+    gain = torch.linalg.solve(joint[:n, :n] + model.likelihood.noise * torch.eye(n), joint[:n, n:]).T
+    found = model(new)
+    torch.testing.assert_close(found.mean, prior.mean[n:] + gain @ (y - prior.mean[:n]))
+    torch.testing.assert_close(found.variance, (joint[n:, n:] - gain @ joint[:n, n:]).diagonal())

@@ -16,7 +16,7 @@ from ..groups.group import Group, as_group
 from ..groups.listing import Listing
 from ..groups.sampled import SampledGroup
 from ..kernels import InvariantKernel, SoftInvariantKernel, tie_lengthscales
-from ..kernels.exact import prior_at
+from ..kernels.exact import overrides_forward, prior_at
 from ..models.reading import as_tensor, check_finite
 from ..models.starting import column_spreads
 
@@ -69,6 +69,8 @@ class InvariantSingleTaskGP(SingleTaskGP):
     def _get_test_prior_mean_and_covariances(
         self, train_inputs: Sequence[Tensor], test_inputs: Sequence[Tensor], **kwargs: Any
     ) -> tuple[Any, ...]:
+        if overrides_forward(self, InvariantSingleTaskGP):
+            return super()._get_test_prior_mean_and_covariances(train_inputs, test_inputs, **kwargs)
         (train_x,), (x,) = train_inputs, test_inputs
         return *prior_at(self, x, x, train_x), MultivariateNormal
 

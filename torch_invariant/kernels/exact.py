@@ -39,6 +39,11 @@ def exact_covariance(kernel: Kernel, x1: Tensor, x2: Tensor) -> KernelMatrix:
     return KernelMatrix.of(_expression(kernel, x1, {}), x1, x2)
 
 
+def overrides_forward(model: Any, known: Any) -> bool:
+    """Whether the model has a prior of its own, in place of that of the ``known`` class. ``prior_at`` would miss it."""
+    return getattr(model.forward, "__func__", None) is not known.forward
+
+
 def prior_at(model: Any, x: Tensor, images: Tensor, train_x: Tensor) -> tuple[Any, ...]:
     """What ``ExactGP`` needs to predict at ``x``, with the kernel taken at ``images`` of it, but for a normal's class.
 

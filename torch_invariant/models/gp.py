@@ -17,7 +17,7 @@ from torch import Tensor
 from ..groups.canonical import canonical
 from ..groups.group import Group, as_group
 from ..kernels import InvariantKernel, SoftInvariantKernel
-from ..kernels.exact import exact_covariance, prior_at
+from ..kernels.exact import exact_covariance, overrides_forward, prior_at
 from ..solvers import Exact, Nystrom, SolveResult, read_solver
 from .reading import as_tensor, check_finite, read_points
 from .snapshot import snapshot
@@ -121,6 +121,8 @@ class InvariantGP(ExactGP):
     ) -> tuple[Any, ...]:
         (train_x,), (x,) = train_inputs, test_inputs
         self.prediction_strategy.solver = _read_exact_solver(self.solver)  # type: ignore[attr-defined]
+        if overrides_forward(self, InvariantGP):
+            return super()._get_test_prior_mean_and_covariances(train_inputs, test_inputs, **kwargs)
         kernel = getattr(self.covar_module, "base_kernel", None)  # the user may have replaced it
         invariant = type(kernel) is InvariantKernel and kernel.active_dims is None
         images = canonical(self.group.on(x.shape[-1]), x) if invariant else x
@@ -147,7 +149,7 @@ class Normal(MultivariateNormal):
 
 @dataclass(frozen=True)
 class _Factored:
-    """The state in which the model was when its covariance was factored."""
+    """The state in which the model was when its covariance was factored. A bare list would join the next snapshot."""
 
     state: list[Any]
 
