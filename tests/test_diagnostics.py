@@ -4,6 +4,8 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
+from botorch.models import SingleTaskGP
+from botorch.models.transforms import Normalize
 from gpytorch import kernels as gk
 from matplotlib.figure import Figure
 from oracle import OwnGP, OwnRadialKernel, assert_close, double_sum, perturbed, plain, points
@@ -183,3 +185,32 @@ def test_plots_draw_the_numbers_on_the_given_axes():
     assert len(ti.plots.split(MODELS["plain gp"](), axes[3:], group=S3, columns=[0, 1])) == 3
     with pytest.raises(ValueError, match="columns="):
         ti.plots.posterior(MODELS["gp"]())
+
+
+class WithTrend(OwnGP):
+    def forward(self, x):
+        prior = super().forward(x)
+        return type(prior)(prior.mean + 100 * x[..., 0], prior.lazy_covariance_matrix)
+
+
+def botorch_model(**transforms):
+    kernel = gk.ScaleKernel(ti.InvariantKernel(gk.RBFKernel(), S3))
+    return SingleTaskGP(X, Y[:, None], covar_module=kernel, **transforms).eval()
+
+
+@pytest.mark.parametrize(
+    ("make", "cause"),
+    [
+        (lambda: WithTrend(X, Y, ti.InvariantKernel(gk.RBFKernel(), S3)), "trend"),
+        (lambda: botorch_model(input_transform=Normalize(3), outcome_transform=None), "transforms its inputs"),
+        (botorch_model, "or its targets"),
+    ],
+)
+def test_a_model_that_is_more_than_its_parts_is_refused(make, cause):
+    with pytest.raises(ValueError, match=cause):
+        diagnostics.split(make())
+
+
+def test_a_botorch_model_with_no_transform_is_read():
+    model = botorch_model(outcome_transform=None)
+    assert_close(diagnostics.split(model).total(X + 0.1), model.posterior(X + 0.1).mean[:, 0], 1e-8)

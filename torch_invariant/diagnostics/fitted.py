@@ -25,6 +25,8 @@ from ..models.ridge import RidgePredictor
 from ..models.starting import forget_lengthscales, with_scale
 from .parts import Parts, blend
 
+_PROBED_ROWS = 32  # on which a model's forward must give what its parts do
+
 
 @dataclass(frozen=True, eq=False)
 class Fitted:
@@ -105,6 +107,12 @@ def read_new_points(model: Any, fitted: Fitted, x: Any, least: int = 1) -> Tenso
 
 def _read_gp(gp: ExactGP) -> tuple[Kernel, float, Group, float, float]:
     """The base kernel, its scale, the group, the weight of the residual and the constant mean."""
+    if hasattr(gp, "input_transform") or hasattr(gp, "outcome_transform"):
+        raise ValueError(
+            "This model transforms its inputs or its targets, so its kernel and data are not in your units. Build it "
+            "with no input_transform and outcome_transform=None, or give its base kernel and data to the diagnostics "
+            "that take those."
+        )
     kernels, means = ([part for part in gp.children() if isinstance(part, kind)] for kind in (Kernel, Mean))
     plain_mean = len(means) == 1 and type(means[0]) in (ConstantMean, ZeroMean)
     if (
@@ -124,8 +132,13 @@ def _read_gp(gp: ExactGP) -> tuple[Kernel, float, Group, float, float]:
     if type(kernel) in (InvariantKernel, SoftInvariantKernel) and kernel.active_dims is None and not kernel.normalize:
         kernel, group, weight = kernel.base_kernel, kernel.group, float(getattr(kernel, "weight", 0))
     constant = float(getattr(means[0], "constant", 0))
-    x = gp.train_inputs[0][:4]
+    x = gp.train_inputs[0][:: -(-len(gp.train_targets) // _PROBED_ROWS)]
     prior, expected = gp.forward(x), scale * whole(x).to_dense()
+    if (prior.mean != constant).any():
+        raise ValueError(
+            "This model's forward adds to its constant mean, which the diagnostics cannot split. Subtract that trend "
+            "from the targets, and fit a model without it."
+        )
     hidden_average = group.order == 1 and any(
         isinstance(part, InvariantKernel | SoftInvariantKernel) for part in kernel.modules()
     )
