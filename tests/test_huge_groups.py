@@ -278,3 +278,12 @@ def test_the_fft_at_mixed_and_prime_sides(only, group):
     spoilt = kernel(x.detach().index_fill(0, torch.tensor(0), torch.nan)).to_dense()
     assert spoilt[0].isnan().all()
     assert_close(spoilt[1:, 1:], kernel(x[1:]).to_dense())
+
+
+@pytest.mark.parametrize("group", [Symmetric(6), Symmetric(7), SignFlips(9), SignedPermutations(4) * Cyclic([4, 5, 6])])
+def test_the_method_does_not_follow_the_value_of_alpha(group):
+    def method(alpha):
+        kernel = ti.InvariantKernel(gk.RQKernel().initialize(alpha=alpha), group)
+        return kernel.explain(points(1, 9)).partition(", for each")[0]
+
+    assert len({method(alpha) for alpha in (0.01, 1.0, 100.0, 1e6)}) == 1

@@ -182,7 +182,7 @@ def _by_gaussians(task: _Task) -> Iterator[Expression]:
 
     def cost(way: tuple[list[Factor], tuple[Group, ...]]) -> float:
         rest = product_of(way[1]).on(width)
-        return sum(factor.cost(len(mixture.rates)) for factor in way[0]) * (
+        return sum(factor.cost(mixture.typical_size) for factor in way[0]) * (
             rest.order if rest.is_listable else torch.inf
         )
 

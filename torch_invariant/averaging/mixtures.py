@@ -18,6 +18,7 @@ from .profiles import Profile
 
 _ERROR = 5e-10  # for each of the step and the two tails
 _LEAST_LOG = -60.0  # further nodes would tell apart only distances below 1e-13, or above 1e13, lengthscales
+_TYPICAL_SIZE = 62  # that of the rational quadratic at alpha = 1
 _MATERN = {function: nu for nu, function in profiles.MATERN.items()}
 
 
@@ -28,6 +29,11 @@ class Mixture:
     """The nodes, as values of ``log u``."""
     shape: float | None
     """Of the gamma distribution. None if it is the kernel's ``theta``."""
+
+    @property
+    def typical_size(self) -> int:
+        """The number of RBFs that costs go by. The true one can follow ``theta``, and the choice of method must not."""
+        return _TYPICAL_SIZE if self.shape is None else len(self.rates)
 
     def shares(self, theta: Tensor) -> Tensor:
         """Shape (nodes, ..., 1, 1), like ``theta``."""

@@ -78,7 +78,8 @@ class GaussianAverage(ClosedForm):
 
     @cached_property
     def cost(self) -> float:
-        return 20 + sum(factor.cost(len(self.mixture.rates)) + 2 * len(self.mixture.rates) for factor in self.factors)
+        size = self.mixture.typical_size
+        return 20 + sum(factor.cost(size) + 2 * size for factor in self.factors)
 
     @cached_property
     def footprint(self) -> int:
