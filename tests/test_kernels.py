@@ -3,6 +3,8 @@
 import copy
 import pickle
 
+import numpy as np
+import pandas as pd
 import pytest
 import torch
 from gpytorch import kernels as gk
@@ -28,7 +30,7 @@ from oracle import (
 )
 from torch.fx.experimental import _config as fx_config
 
-from torch_invariant import ExactKernel, InvariantKernel, ResidualKernel, groups
+from torch_invariant import ExactKernel, InvariantKernel, ResidualKernel, SoftInvariantKernel, groups
 from torch_invariant.averaging import tiled
 from torch_invariant.averaging.methods import average
 from torch_invariant.kernels.describe import describe
@@ -299,6 +301,22 @@ def test_strided_integer_and_mixed_inputs(name):
     assert_close(kernel(strided), expected(strided, strided))
     assert_close(kernel(whole, strided), expected(whole.double(), strided))
     assert_close(kernel(whole.float(), strided.numpy(force=True)), expected(whole.double(), strided))
+
+
+@pytest.mark.parametrize("kind", [InvariantKernel, ResidualKernel, SoftInvariantKernel])
+def test_inputs_that_are_no_tensors(kind):
+    kernel, x = kind(make_base("rbf"), S3), points(5, 4).cpu()
+    array, whole = x.numpy(), (9 * x).long()
+    read_only = np.broadcast_to(array, array.shape)
+    for given in (x.tolist(), array[:, ::-1].copy()[:, ::-1], read_only, pd.DataFrame(array, dtype="Float64")):
+        assert torch.equal(kernel(given).to_dense(), kernel(x).to_dense())
+    for given in (whole, whole.tolist(), whole.numpy()):
+        assert torch.equal(kernel(given).to_dense(), kernel(whole.double()).to_dense())
+
+
+def test_integers_for_a_kernel_that_holds_two_precisions():
+    kernel, whole = SoftInvariantKernel(gk.RBFKernel(), S3), torch.randint(3, (3, 4))
+    assert torch.equal(kernel(whole).to_dense(), kernel(whole.double()).to_dense())
 
 
 def test_a_base_that_draws_its_buffers_on_first_use_keeps_its_precision():

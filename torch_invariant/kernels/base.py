@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
+import numpy as np
 import torch
 from gpytorch.kernels import Kernel
 from torch import Tensor
@@ -148,11 +149,12 @@ class LeafKernel(ExpressionKernel):
 
 
 def read_inputs(x1: Any, x2: Any, kernel: Kernel) -> tuple[Tensor, Tensor]:
-    """Both inputs as floating-point matrices of one precision and width."""
+    """Both inputs as floating-point matrices of one precision and width. Lists and integers take the kernel's."""
 
     def matrix(x: Any) -> Tensor:
-        x = x if isinstance(x, Tensor) else torch.tensor(x)
-        x = x if x.is_floating_point() else x.to(kernel.dtype)
+        has_precision = not isinstance(x, list | tuple | float)
+        x = x if isinstance(x, Tensor) else torch.from_numpy(_numbers(x))
+        x = x if has_precision and x.is_floating_point() else x.to(_precision(kernel))
         return x[:, None] if x.dim() == 1 else x
 
     x1, x2 = on_both(matrix, x1, x2)
@@ -160,6 +162,17 @@ def read_inputs(x1: Any, x2: Any, kernel: Kernel) -> tuple[Tensor, Tensor]:
         raise ValueError(f"x1 and x2 must be equally wide; found {x1.shape[-1]} and {x2.shape[-1]} columns.")
     dtype = torch.promote_types(x1.dtype, x2.dtype)
     return on_both(lambda x: x.to(dtype), x1, x2)
+
+
+def _numbers(values: Any) -> np.ndarray:
+    array = np.array(values, order="C")  # a copy, since torch takes neither reversed nor read-only arrays
+    return array.astype(np.float64) if array.dtype == object else array  # as from a table with nullable columns
+
+
+def _precision(kernel: Kernel) -> torch.dtype:
+    """Our own parameters start in float64, so a kernel can hold two precisions. It then takes the higher."""
+    mixed = len({parameter.dtype for parameter in kernel.parameters()}) > 1
+    return torch.float64 if mixed else kernel.dtype
 
 
 def check_width(kernel: Kernel, x: Tensor, columns: list[int] | None) -> None:
