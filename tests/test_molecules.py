@@ -1,5 +1,6 @@
 """On a toy molecule of springs: a carbon with three hydrogens and an oxygen."""
 
+import copy
 import itertools
 
 import numpy as np
@@ -95,6 +96,22 @@ def test_bad_frames_are_refused(field):
         molecules.ForceField(CHARGES, ti.groups.Symmetric([1, 4])).fit(coords, energies, forces)
     with pytest.raises(ValueError, match="in the order"):
         Atoms(CHARGES[::-1], REST[::-1], calculator=molecules.Calculator(field)).get_forces()
+
+
+def test_a_calculator_follows_a_new_unit_and_a_new_fit(field):
+    own = copy.deepcopy(field)
+    atoms = Atoms(CHARGES, 1.01 * REST, calculator=molecules.Calculator(own, energy_unit=1.0))
+    forces = atoms.get_forces()
+    assert not atoms.calc.calculation_required(atoms, ["forces"])
+    assert atoms.calc.set(energy_unit=2.0) == {"energy_unit": 2.0}
+    np.testing.assert_array_equal(atoms.get_forces(), 2 * forces)
+    own.fit(*simulate(5, seed=3), like=field)
+    assert atoms.calc.calculation_required(atoms, ["forces"])
+    np.testing.assert_array_equal(atoms.calc.get_forces(), 2 * own.predict(atoms.positions)[1])
+    atoms.calc.set(force_field=field)
+    np.testing.assert_array_equal(atoms.get_forces(), 2 * forces)
+    with pytest.raises(TypeError, match="only force_field and energy_unit"):
+        atoms.calc.set(unit=3.0)
 
 
 def test_a_problem_too_large_for_memory_is_refused(monkeypatch):
