@@ -305,12 +305,12 @@ def test_strided_integer_and_mixed_inputs(name):
 
 @pytest.mark.parametrize("kind", [InvariantKernel, ResidualKernel, SoftInvariantKernel])
 def test_inputs_that_are_no_tensors(kind):
-    kernel, x = kind(make_base("rbf"), S3), points(5, 4).cpu()
-    array, whole = x.numpy(), (9 * x).long()
+    kernel, x = kind(make_base("rbf"), S3), points(5, 4)
+    array, whole = x.numpy(force=True), (9 * x).long()
     read_only = np.broadcast_to(array, array.shape)
     for given in (x.tolist(), array[:, ::-1].copy()[:, ::-1], read_only, pd.DataFrame(array, dtype="Float64")):
         assert torch.equal(kernel(given).to_dense(), kernel(x).to_dense())
-    for given in (whole, whole.tolist(), whole.numpy()):
+    for given in (whole, whole.tolist(), whole.numpy(force=True)):
         assert torch.equal(kernel(given).to_dense(), kernel(whole.double()).to_dense())
 
 

@@ -153,7 +153,7 @@ def read_inputs(x1: Any, x2: Any, kernel: Kernel) -> tuple[Tensor, Tensor]:
 
     def matrix(x: Any) -> Tensor:
         has_precision = not isinstance(x, list | tuple | float)
-        x = x if isinstance(x, Tensor) else torch.from_numpy(_numbers(x))
+        x = x if isinstance(x, Tensor) else torch.as_tensor(_numbers(x))
         x = x if has_precision and x.is_floating_point() else x.to(_precision(kernel))
         return x[:, None] if x.dim() == 1 else x
 
