@@ -3,6 +3,7 @@
 import os
 import platform
 import random
+import re
 import shutil
 import subprocess
 import sys
@@ -112,6 +113,22 @@ with event.install_recorder("numba:compile") as recorder:
 print(bool(recorder.buffer))
 """
     assert [run(CHECK + code, NUMBA_CACHE_DIR=str(tmp_path)) for _ in range(2)] == [["True"], ["False"]]
+
+
+def test_a_profile_with_no_source_file_follows_its_edits(tmp_path):
+    """As in a notebook: the contributing page's kernel, and then one whose constant is edited between two runs."""
+    page = (Path(__file__).parents[1] / "docs" / "contributing.md").read_text("utf-8")
+    code = "\n".join(re.findall(r"```python\n(.*?)```", page, re.DOTALL))
+    code += """
+def raised(value):
+    return value * HEIGHT
+
+def cauchy(s, theta, setting):
+    return raised(1.0 / (1.0 + s)), 0.0, 0.0
+
+print(CauchyKernel()(x).to_dense()[0, 0].item())
+"""
+    assert [run(f"HEIGHT = {height}\n{code}", NUMBA_CACHE_DIR=str(tmp_path)) for height in (2, 3)] == [["2.0"], ["3.0"]]
 
 
 def test_it_works_where_no_cache_can_be_written(tmp_path):

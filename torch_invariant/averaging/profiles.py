@@ -17,7 +17,7 @@ Evaluation = tuple[Values, Values, Values]
 @dataclass(frozen=True)
 class Profile:
     function: Callable[..., Any]
-    """Any function of its own module may be called from it."""
+    """It may call the operations, and plain functions that keep to the same rules."""
     radial: bool = True
     setting: Any = 0
     """Numbers that take no gradient."""

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numba.extending import register_jitable
 
-from .compiling import OPTIONS, Array, cached_on_disk, register_module
+from .compiling import OPTIONS, Array, cached_on_disk, register_functions
 from .duals import as_variables
 from .lanes import full, if_less, load, store, total
 from .panels import multiply
@@ -106,7 +106,7 @@ def compiled(profile: Callable[..., Any], gives_slopes: bool, backward: bool, pr
     Forward, it writes the sums over the shifts to ``sums``, and the least first argument to ``out.arguments[0]``.
     Backward, ``sums`` holds their gradient, and ``out`` gets the others. Its ``rows`` are this block's share.
     """
-    stamp = register_module(profile.__module__)
+    stamp = register_functions(profile)
 
     def loop(
         steps: Plan, given: Spectra, floors: Array, setting: Any, sums: Array, out: Spectra, data: Array, block: int

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from functools import cache
 from typing import Any
 
-from .compiling import Array, cached_on_disk, register_module
+from .compiling import Array, cached_on_disk, register_functions
 from .lanes import full, load, store
 from .tiles import RUN, Problem, add, clear, pack_columns, write_parameters
 
@@ -20,7 +20,7 @@ def compiled(profile: Callable[..., Any], radial: bool, backward: bool, precisio
     For each block, the gradients of the readings of x and then of y are added into ``d_points``, and those of the
     parameters into ``d_parameters``. ``every`` lists the readings.
     """
-    stamp = register_module(profile.__module__)
+    stamp = register_functions(profile)
 
     def loop(
         sums: Array,

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from numba.extending import overload, register_jitable
 
 from .. import operations, slopes
-from .compiling import INLINED, register_module
+from .compiling import INLINED, register_functions
 from .lanes import full
 
 VARIABLES = 5
@@ -96,7 +96,7 @@ def _operation_of_two(operation: Any, slopes_of: Any) -> None:
     _rule(operation, rule)
 
 
-register_module(slopes.__name__)
+register_functions(slopes.of_root, slopes.of_decay, slopes.of_log1p, slopes.of_excess, slopes.of_angle)
 _operation_of_one(operations.root, slopes.of_root)
 _operation_of_one(operations.decay, slopes.of_decay)
 _operation_of_one(operations.log1p, slopes.of_log1p)

@@ -9,7 +9,7 @@ from numba.extending import register_jitable
 from torch import Tensor
 
 from ..profiles import Profile
-from .compiling import INLINED, Array, cached_on_disk, register_module
+from .compiling import INLINED, Array, cached_on_disk, register_functions
 from .duals import VARIABLES, as_variables
 from .lanes import full, load, store
 from .threads import run_over
@@ -42,7 +42,7 @@ def _write(array: Array, at: int, vector: Any) -> None:
 
 @cache
 def _compiled(function: Callable[..., Any], gives_slopes: bool, arity: int, backward: bool, precision: str) -> Any:
-    stamp = register_module(function.__module__)
+    stamp = register_functions(function)
 
     def loop(
         upstream: Array, inputs: Any, outputs: Any, setting: Any, size: int, scratch: Array, start: int, stop: int

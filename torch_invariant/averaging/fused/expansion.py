@@ -4,7 +4,7 @@ from collections.abc import Callable
 from functools import cache
 from typing import Any
 
-from .compiling import Array, cached_on_disk, register_module
+from .compiling import Array, cached_on_disk, register_functions
 from .lanes import full, load, total
 from .tiles import add, clear
 
@@ -14,7 +14,7 @@ ROWS = 8  # that pass each block while it is in cache
 @cache
 def compiled(profile: Callable[..., Any], curvature: Callable[..., Any]) -> Callable[..., None]:
     """Each of ``blocks`` has a vector for each column of its centres, then of their vectors, then the heights."""
-    stamp = register_module(profile.__module__)
+    stamp = register_functions(profile, curvature)
 
     def loop(x: Array, blocks: Array, shape: float, out: Array, sums: Array, start: int, stop: int) -> None:
         width, zero, theta = x.shape[1], full(x, 0.0), full(x, shape)

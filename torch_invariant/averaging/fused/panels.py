@@ -14,7 +14,7 @@ import numpy as np
 from numba.extending import register_jitable
 
 from ..distances import NARROW, NEAR
-from .compiling import INLINED, OPTIONS, Array, cached_on_disk, register_module
+from .compiling import INLINED, OPTIONS, Array, cached_on_disk, register_functions
 from .duals import as_variables
 from .lanes import HAS_AVX512, any_less, full, load, store, total
 from .threads import carved
@@ -214,7 +214,7 @@ def compiled(
     profile: Callable[..., Any], radial: bool, reads_norms: bool, backward: bool, precision: str
 ) -> Callable[..., None]:
     """A profile that reads norms has fixed weights."""
-    stamp = register_module(profile.__module__)
+    stamp = register_functions(profile)
 
     def loop(
         problem: Problem, tile: Tile, work: Panel, bounds: Any, matrix: Array, other: Array, d_parameters: Array

@@ -13,7 +13,7 @@ import numpy as np
 from numba.extending import register_jitable
 
 from ..distances import NARROW
-from .compiling import INLINED, Array, cached_on_disk, register_module
+from .compiling import INLINED, Array, cached_on_disk, register_functions
 from .lanes import full, load, store
 from .threads import carved
 from .tiles import RUN, Problem, Tile, add, clear, pack_columns, read_tile, unpack_columns, write_parameters, write_tile
@@ -97,7 +97,7 @@ def _pull_back(table: Table, tile: Tile, first: int, row: Array, upstream: Any) 
 
 @cache
 def compiled(profile: Callable[..., Any], backward: bool, precision: str) -> Callable[..., None]:
-    stamp = register_module(profile.__module__)
+    stamp = register_functions(profile)
 
     def loop(
         problem: Problem, tile: Tile, table: Table, bounds: Any, matrix: Array, other: Array, d_parameters: Array
