@@ -9,6 +9,7 @@ from pathlib import Path
 import gpytorch
 import numpy as np
 import pandas as pd
+import sklearn
 import torch
 from gpytorch import kernels, priors
 from gpytorch.constraints import Interval
@@ -159,6 +160,12 @@ def botorch_with_known_noise():
     return ti.bayesopt.InvariantSingleTaskGP(torch.tensor(X), targets, group, bounds, True, train_Yvar=variances).eval()
 
 
+def with_requests():
+    with sklearn.config_context(enable_metadata_routing=True):
+        model = ti.GradientRegressor(groups.Cyclic(4)).set_fit_request(gradients="slopes")
+    return model.fit(X, Y, np.cos(50 * X))
+
+
 MODELS = {
     "gp_regressor": lambda: ti.GPRegressor(groups.Symmetric(["a", "b", "<é>"])).fit(FRAME, Y),
     "gp_regressor_two_targets": lambda: ti.GPRegressor(groups.Cyclic(4)).fit(X, np.column_stack([Y, Y**2])),
@@ -211,6 +218,7 @@ MODELS = {
     "own_classes": lambda: OwnGP().double().eval(),
     "own_subclass": lambda: OwnInvariantGP().eval(),
     "variational": variational,
+    "metadata_requests": with_requests,
     "force_field_with_device": lambda: ti.molecules.ForceField([8, 1, 1], device="cpu").fit(*water()),
 }
 

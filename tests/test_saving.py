@@ -1,4 +1,5 @@
 import json
+import os
 import pickle
 import zipfile
 
@@ -110,3 +111,17 @@ def test_a_group_that_was_saved_with_stray_arguments_loads(tmp_path):
     vars(group)["arguments"] += ((2, 3),)
     ti.save(ti.InvariantKernel(kernels.RBFKernel(), group), tmp_path / "model")
     assert ti.load(tmp_path / "model").group == groups.Symmetric(2)
+
+
+@pytest.mark.skipif(os.name != "posix", reason="needs permission bits")
+@pytest.mark.parametrize("mode", [0o600, 0o666])
+def test_a_file_keeps_its_permissions(mode, tmp_path):
+    path = tmp_path / "model"
+    ti.save(kernels.RBFKernel(), path)
+    path.chmod(mode)
+    ti.save(kernels.MaternKernel(), path)
+    assert path.stat().st_mode & 0o777 == mode
+
+
+def test_requests_for_metadata_are_kept():
+    assert ti.load(SAVED / "metadata_requests.ti").get_metadata_routing().fit.requests == {"gradients": "slopes"}

@@ -1,5 +1,6 @@
 """Turns a model into JSON and arrays, and back. Each value that JSON lacks is a one-key dictionary ``{tag: ...}``."""
 
+import re
 from collections.abc import Iterable
 from copy import deepcopy
 from dataclasses import dataclass
@@ -7,6 +8,7 @@ from typing import Any
 
 import gpytorch
 import numpy as np
+import sklearn
 import torch
 from torch import Tensor
 
@@ -17,6 +19,7 @@ from .names import FUNCTIONS, STATEFUL, known_classes, optional_class, user_name
 _CACHES = {"prediction_strategy", "_inv"}
 # A file may hold further arguments for these, which have no effect.
 _OF_COLUMNS_ALONE = {"groups.Symmetric", "groups.Cyclic", "groups.Dihedral", "groups.SignedPermutations"}
+_REQUESTS = "_metadata_request"  # scikit-learn's routing, which a file holds as plain dictionaries
 _LEFT_OUT = {"_load_state_dict_pre_hooks", "_memoize_cache"}
 
 
@@ -127,7 +130,9 @@ class Decoder:
         value = self._keep(object.__new__(self._class(name)))
         if isinstance(value, torch.nn.Module):
             vars(value).update(vars(torch.nn.Module()))
-        vars(value).update({key: self.decode(item) for key, item in state.items()})
+        attributes = {key: self.decode(item) for key, item in state.items()}
+        _set_requests(value, attributes.pop(_REQUESTS, {}))
+        vars(value).update(attributes)
         if isinstance(value, gpytorch.Module):
             value._register_load_state_dict_pre_hook(value._load_state_hook_ignore_shapes)
             for key, (prior, attribute) in value._priors.items():
@@ -165,6 +170,9 @@ def _state(value: Any, place: str) -> dict[str, Any]:
         for name, item in (value.__getstate__() or {}).items()
         if name not in _LEFT_OUT and not (name in blank and item == blank[name])
     }
+    if _REQUESTS in state:
+        routing = value.get_metadata_routing()
+        state[_REQUESTS] = {method: getattr(routing, method).requests for method in _routed_methods(value)}
     if isinstance(value, gpytorch.Module):
         state["_added_loss_terms"] = dict.fromkeys(value._added_loss_terms)
         state["_priors"] = {
@@ -172,6 +180,17 @@ def _state(value: Any, place: str) -> dict[str, Any]:
             for name, (prior, read, _) in value._priors.items()
         }
     return state
+
+
+def _routed_methods(estimator: Any) -> list[str]:
+    """The methods for which scikit-learn has given the estimator a ``set_..._request``."""
+    return [match[1] for name in dir(type(estimator)) if (match := re.fullmatch(r"set_(\w+)_request", name))]
+
+
+def _set_requests(estimator: Any, requests: dict[str, dict[str, Any]]) -> None:
+    for method in _routed_methods(estimator) if requests else ():
+        with sklearn.config_context(enable_metadata_routing=True):
+            getattr(estimator, f"set_{method}_request")(**requests.get(method, {}))
 
 
 def _attribute_read(module: gpytorch.Module, read: Any, place: str) -> str:

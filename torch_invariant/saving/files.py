@@ -3,9 +3,11 @@
 import io
 import json
 import os
+import stat
 import uuid
 import zipfile
 from collections.abc import Iterable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +23,7 @@ FORMAT_VERSION = 1
 def save(model: Any, path: str | os.PathLike[str]) -> None:
     """Write an estimator, a GPyTorch model or a kernel to ``path``, whole: training data, group and priors.
 
-    The file is replaced in one step, so an interrupted save leaves the old one as it was.
+    The file is replaced in one step, so an interrupted save leaves the old one as it was. It keeps its permissions.
     """
     if isinstance(model, str | os.PathLike):
         raise TypeError("The model comes first: save(model, path).")
@@ -32,8 +34,10 @@ def save(model: Any, path: str | os.PathLike[str]) -> None:
     tree = encoder.encode(model, type(model).__name__)
     header = {"format": FORMAT, "version": FORMAT_VERSION, "arrays": len(encoder.arrays), "model": tree}
     draft = target.with_name(f".{uuid.uuid4().hex}.tmp")
+    # The file holds training data, so the draft is never open to more users than the file that it replaces.
+    mode = stat.S_IMODE(target.stat().st_mode) if target.exists() else None
     try:
-        with draft.open("xb") as file:
+        with open(draft, "xb", opener=partial(os.open, mode=0o666 if mode is None else mode)) as file:
             with zipfile.ZipFile(file, "w") as archive:
                 archive.writestr("model.json", json.dumps(header))
                 for number, array in enumerate(encoder.arrays):
@@ -41,6 +45,8 @@ def save(model: Any, path: str | os.PathLike[str]) -> None:
                         np.save(member, array, allow_pickle=False)
             file.flush()
             os.fsync(file.fileno())
+        if mode is not None:
+            draft.chmod(mode)  # the umask may have narrowed it
         draft.replace(target)
     finally:
         draft.unlink(missing_ok=True)
