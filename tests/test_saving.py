@@ -1,6 +1,7 @@
 import json
 import os
 import pickle
+import tracemalloc
 import zipfile
 
 import numpy as np
@@ -90,6 +91,10 @@ def test_damage_is_reported_or_harmless(tmp_path):
     assert all("damaged" in message for message in messages)
 
 
+def hiding(method, kind="torch.nn.Identity"):
+    return {"object": [kind, {method: {"object": ["torch.nn.Identity", {}]}}]}
+
+
 @pytest.mark.parametrize(
     ("change", "message"),
     [
@@ -97,6 +102,10 @@ def test_damage_is_reported_or_harmless(tmp_path):
         ({"model": {"object": ["pathlib.Path", {}]}}, "does not know"),
         ({"model": {"function": "print"}}, "damaged"),
         ({"model": {"group": ["torch.nn.Identity", {"tuple": []}]}}, "damaged"),
+        ({"model": {"group": ["groups.Symmetric", {"tuple": [5_000_000]}]}}, "at most 4,194,304 columns"),
+        ({"model": {"group": ["groups.Translations", {"tuple": [{"tuple": [10**5, 10**5]}]}]}}, "at most 4,194,304"),
+        ({"model": {"group": ["groups.Cyclic", {"tuple": [hiding("tolist")]}]}}, "is given an object"),
+        ({"model": hiding("_register_load_state_dict_pre_hook", "gpytorch.kernels.RBFKernel")}, "replaces the method"),
     ],
 )
 def test_a_file_reaches_only_known_formats_and_names(change, message, tmp_path):
@@ -125,3 +134,28 @@ def test_a_file_keeps_its_permissions(mode, tmp_path):
 
 def test_requests_for_metadata_are_kept():
     assert ti.load(SAVED / "metadata_requests.ti").get_metadata_routing().fit.requests == {"gradients": "slopes"}
+
+
+def test_a_file_cannot_ask_for_more_memory_than_its_size(tmp_path):
+    header = json.dumps({"format": "torch_invariant", "version": 1, "arrays": 1, "model": {"array": 0}})
+    with zipfile.ZipFile(tmp_path / "packed", "w", zipfile.ZIP_DEFLATED) as archive:
+        archive.writestr("model.json", header + " " * 1_000_000)
+    with zipfile.ZipFile(tmp_path / "claiming", "w") as archive:
+        archive.writestr("model.json", header)
+        with archive.open("0.npy", "w") as member:
+            np.lib.format.write_array_header_1_0(member, {"descr": "<f8", "fortran_order": False, "shape": (10**15,)})
+    for name, cause in (("packed", "more than its own size"), ("claiming", "more entries than it holds")):
+        with pytest.raises(ValueError, match=cause):
+            ti.load(tmp_path / name)
+
+
+def test_a_large_file_that_is_no_model_is_not_read(tmp_path):
+    with (tmp_path / "other").open("wb") as file:
+        file.truncate(100_000_000)
+    tracemalloc.start()
+    try:
+        with pytest.raises(ValueError, match="damaged"):
+            ti.load(tmp_path / "other")
+        assert tracemalloc.get_traced_memory()[1] < 10_000_000
+    finally:
+        tracemalloc.stop()

@@ -9,6 +9,18 @@ Column = int | str
 Columns = int | Iterable[Column] | Iterable[Iterable[Column]]
 Blocks = tuple[tuple[Column, ...], ...]
 
+MAX_COLUMNS = 1 << 22  # an image of 2,048 × 2,048 pixels
+
+
+def first_columns(count: int) -> tuple[int, ...]:
+    """Refuses a count whose columns alone would fill the memory."""
+    if count > MAX_COLUMNS:
+        raise ValueError(
+            f"A group can act on at most {MAX_COLUMNS:,} columns; found {count:,}. Give the number of columns, not "
+            "the order of the group."
+        )
+    return tuple(range(count))
+
 
 def plain(value: Any) -> Any:
     """Turn arrays, tensors, ranges and their scalars into nested tuples of Python values."""
@@ -27,7 +39,7 @@ def read_blocks(columns: Columns) -> Blocks:
     """Read a count, a list of columns or a list of equally long blocks."""
     items = plain(columns)
     if is_count(items):
-        items = tuple(range(items))
+        items = first_columns(items)
     if not isinstance(items, tuple) or not items:
         raise ValueError(f"columns must be a positive count, a list of columns or a list of blocks; found {columns!r}.")
     blocks = tuple(item if isinstance(item, tuple) else (item,) for item in items)

@@ -10,7 +10,7 @@ import numpy as np
 from scipy import sparse
 
 from .action import Action, Table, powers
-from .columns import Blocks, Columns, flatten, is_count, plain, position, read_blocks
+from .columns import Blocks, Columns, first_columns, flatten, is_count, plain, position, read_blocks
 from .forms import Form, Reorderings, Shifts
 from .group import Group
 from .listing import too_large
@@ -196,7 +196,7 @@ class SquareSymmetries(_Named):
         side = plain(side)
         if not is_count(side):
             raise ValueError(f"side must be a positive whole number of pixels; found {side!r}.")
-        super().__init__(range(side * side), side)
+        super().__init__(first_columns(side * side), side)
 
     def _cycles(self) -> Iterator[Cycle]:
         (side,) = self.arguments
@@ -213,7 +213,7 @@ class Translations(_Named):
         sides = sides if isinstance(sides, tuple) else (sides,)
         if not sides or not all(map(is_count, sides)):
             raise ValueError(f"shape must be positive whole numbers, such as (28, 28); found {shape!r}.")
-        super().__init__(range(math.prod(sides)), sides)
+        super().__init__(first_columns(math.prod(sides)), sides)
 
     def _cycles(self) -> Iterator[Cycle]:
         (shape,) = self.arguments

@@ -19,6 +19,8 @@ from .names import FUNCTIONS, STATEFUL, known_classes, optional_class, user_name
 _CACHES = {"prediction_strategy", "_inv"}
 # A file may hold further arguments for these, which have no effect.
 _OF_COLUMNS_ALONE = {"groups.Symmetric", "groups.Cyclic", "groups.Dihedral", "groups.SignedPermutations"}
+# An attribute of this name would hide the method, and so have loading call whatever the file put there.
+_CALLED_ON_LOADING = {"_register_load_state_dict_pre_hook", "_load_state_hook_ignore_shapes"}
 _REQUESTS = "_metadata_request"  # scikit-learn's routing, which a file holds as plain dictionaries
 _LEFT_OUT = {"_load_state_dict_pre_hooks", "_memoize_cache"}
 
@@ -124,10 +126,16 @@ class Decoder:
     def _group(self, name: str, arguments: Any) -> Group:
         if not issubclass(kind := self._class(name), Group):
             raise ValueError(f"{name} is not a group")
-        return kind(*self.decode(arguments)[: 1 if name in _OF_COLUMNS_ALONE else None])
+        values = self.decode(arguments)[: 1 if name in _OF_COLUMNS_ALONE else None]
+        if name.startswith("groups.") and name != "groups.from_sampler" and not _is_plain(values):
+            raise ValueError(f"{name} is given an object, whose methods its constructor would call")
+        return kind(*values)
 
     def _object(self, name: str, state: dict[str, Any]) -> Any:
-        value = self._keep(object.__new__(self._class(name)))
+        kind = self._class(name)
+        if hidden := [key for key in state if key in _CALLED_ON_LOADING]:
+            raise ValueError(f"it replaces the method {hidden[0]} of a {kind.__name__}")
+        value = self._keep(object.__new__(kind))
         if isinstance(value, torch.nn.Module):
             vars(value).update(vars(torch.nn.Module()))
         attributes = {key: self.decode(item) for key, item in state.items()}
@@ -135,7 +143,7 @@ class Decoder:
         vars(value).update(attributes)
         if isinstance(value, gpytorch.Module):
             value._register_load_state_dict_pre_hook(value._load_state_hook_ignore_shapes)
-            for key, (prior, attribute) in value._priors.items():
+            for key, (prior, attribute) in dict.items(value._priors):
                 value._priors[key] = prior, _Attribute(attribute).get, _Attribute(attribute).set
         return value
 
@@ -180,6 +188,12 @@ def _state(value: Any, place: str) -> dict[str, Any]:
             for name, (prior, read, _) in value._priors.items()
         }
     return state
+
+
+def _is_plain(value: Any) -> bool:
+    if isinstance(value, tuple):
+        return all(map(_is_plain, value))
+    return isinstance(value, int | float | str | Group)
 
 
 def _routed_methods(estimator: Any) -> list[str]:

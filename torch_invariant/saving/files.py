@@ -2,6 +2,7 @@
 
 import io
 import json
+import math
 import os
 import stat
 import uuid
@@ -9,7 +10,7 @@ import zipfile
 from collections.abc import Iterable
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 import torch
@@ -58,29 +59,47 @@ def load(path: str | os.PathLike[str], classes: Iterable[type] = ()) -> Any:
     Args:
         classes: your own kernel or model classes, if the saved model has any.
     """
-    content, name = Path(path).read_bytes(), os.fspath(path)
-    try:
-        with zipfile.ZipFile(io.BytesIO(content)) as archive, torch.inference_mode(False):
-            header = json.loads(archive.read("model.json"))
-            if header["format"] != FORMAT:
-                raise ValueError(f"its format is {header['format']!r}")
+    name = os.fspath(path)
+    with open(path, "rb") as file:
+        try:
+            header, arrays = _read_archive(file)
             if header["version"] <= FORMAT_VERSION:
-                members = (io.BytesIO(archive.read(f"{number}.npy")) for number in range(header["arrays"]))
-                arrays = [np.load(member, allow_pickle=False) for member in members]
-                return Decoder(arrays, classes).decode(header["model"])
-    except UnknownClassError as error:
-        raise ValueError(
-            f"{name!r} holds a {error}, a class that this library does not know. Pass it in, as "
-            f"load(path, classes=[{error}])."
-        ) from None
-    except (ImportError, MemoryError):
-        raise
-    except Exception as error:  # damage can surface as almost any error of zipfile, json or NumPy
-        raise ValueError(
-            f"{name!r} is damaged, or was not written by torch_invariant.save ({error}). Restore it from a copy, "
-            "or fit and save the model again."
-        ) from error
+                with torch.inference_mode(False):
+                    return Decoder(arrays, classes).decode(header["model"])
+        except UnknownClassError as error:
+            raise ValueError(
+                f"{name!r} holds a {error}, a class that this library does not know. Pass it in, as "
+                f"load(path, classes=[{error}])."
+            ) from None
+        except (ImportError, MemoryError):
+            raise
+        except Exception as error:  # damage can surface as almost any error of zipfile, json or NumPy
+            raise ValueError(
+                f"{name!r} is damaged, or was not written by torch_invariant.save ({error}). Restore it from a copy, "
+                "or fit and save the model again."
+            ) from error
     raise ValueError(
         f"{name!r} has format version {header['version']}, and this release reads up to {FORMAT_VERSION}. "
         "Upgrade torch_invariant."
     )
+
+
+def _read_archive(file: BinaryIO) -> tuple[dict[str, Any], list[np.ndarray]]:
+    """The header, and the arrays if we know the version. They take no more memory than the file has bytes."""
+    with zipfile.ZipFile(file) as archive:
+        if sum(member.file_size for member in archive.infolist()) > os.fstat(file.fileno()).st_size:
+            raise ValueError("it unpacks to more than its own size, and a saved model is not compressed")
+        header = json.loads(archive.read("model.json"))
+        if header["format"] != FORMAT:
+            raise ValueError(f"its format is {header['format']!r}")
+        count = header["arrays"] if header["version"] <= FORMAT_VERSION else 0
+        return header, [_read_array(archive.read(f"{number}.npy")) for number in range(count)]
+
+
+def _read_array(content: bytes) -> np.ndarray:
+    try:
+        return np.load(io.BytesIO(content), allow_pickle=False)
+    except MemoryError as error:  # NumPy reserves what the array's header claims, before it reads any of it
+        if math.prod(getattr(error, "shape", ())) > len(content):
+            raise ValueError("an array claims more entries than it holds") from None
+        raise
