@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from bases import FUSED_BASES
 from gpytorch import kernels as gk
 from oracle import TILED_1, assert_close, assert_same_gradients, double_sum, methods, perturbed, points
 from torch.utils.checkpoint import checkpoint
@@ -18,6 +19,7 @@ pytestmark = pytest.mark.usefixtures("first_use")
 def _quick(monkeypatch):
     if not torch.cuda.is_available():
         monkeypatch.setattr(checking, "_POINTS", 5)
+        monkeypatch.setattr(checking, "_MANY_TERMS", SWAP)
     monkeypatch.setattr(kernel_operator, "_KEPT_ENTRIES", 0)
 
 
@@ -80,8 +82,20 @@ def test_a_kernel_that_does_not_compile_leaves_the_work_to_torch(monkeypatch):
         raise RuntimeError("Failed to find C compiler.")
 
     monkeypatch.setattr(launch.GpuSum, "_run", fail)
+    kernel = ti.InvariantKernel(perturbed(gk.RBFKernel()), SWAP)
     with pytest.warns(RuntimeWarning, match="more slowly. The cause: Failed to find C compiler"):
-        use_everything(ti.InvariantKernel(perturbed(gk.RBFKernel()), SWAP))
+        use_everything(kernel)
+    assert methods(kernel, points(1, 2)) == [TILED_1]
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="too slow in the interpreter")
+@pytest.mark.filterwarnings("error::RuntimeWarning")
+@pytest.mark.parametrize("name", FUSED_BASES)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_no_base_raises_a_false_alarm(name, dtype):
+    fused = ti.InvariantKernel(FUSED_BASES[name](), SWAP).expression(points(1, 2).to(dtype))
+    for method, with_gradients in (("dense", True), ("diagonal", True), ("product", False)):
+        assert checking.is_trusted(fused, method, with_gradients=with_gradients)
 
 
 @pytest.mark.filterwarnings("error::RuntimeWarning")

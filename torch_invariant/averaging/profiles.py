@@ -5,6 +5,7 @@ Each function here runs unchanged on torch tensors and on the vectors of the fus
 derivatives in ``s`` and in ``theta``.
 """
 
+import pickle
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -27,6 +28,11 @@ class Profile:
     """If not, it returns the value alone, and its derivatives are found for it."""
     cost: float = 1
     """Relative to an RBF."""
+
+    @property
+    def key(self) -> tuple[Any, ...]:
+        """For a cache of what is compiled from it. The setting may hold arrays, which have no hash."""
+        return self.function, pickle.dumps(self.setting)
 
 
 def rbf(s: Values, theta: Values, setting: int) -> Evaluation:

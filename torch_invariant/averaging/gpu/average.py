@@ -12,7 +12,7 @@ from ..expressions import on_both
 from ..fused.average import MAX_FUSED_TERMS, FusedAverage
 from ..leaves import Profiled
 from ..pieces import needs_plain_torch
-from .checking import is_trusted
+from .checking import has_failed, is_trusted
 
 if TYPE_CHECKING:
     from .launch import GpuSum
@@ -35,7 +35,8 @@ class GpuAverage(FusedAverage):
     """The average of a profile, on Triton's kernels. One that fails its first check leaves the work to the tiles."""
 
     checked: bool = True
-    """False for the sum with which that check is made."""
+    """False for the sums with which that check is made."""
+    most_programs: int | None = None
 
     def product(self, x1: Tensor, x2: Tensor, vector: Tensor) -> Tensor | None:
         if self._wants_gradients(x1, x2, vector) or not self.has_loops("product", x1, x2):
@@ -51,13 +52,14 @@ class GpuAverage(FusedAverage):
     def loops(self, x1: Tensor, x2: Tensor, triangle: bool) -> "GpuSum":
         from .launch import GpuSum  # Triton loads on first use
 
-        return GpuSum(self.inner, *self._sides, *on_both(self.left.listing.readings, x1, x2), triangle)
+        readings = on_both(self.left.listing.readings, x1, x2)
+        return GpuSum(self.inner, *self._sides, *readings, triangle, self.most_programs)
 
     def _engine(self, device: torch.device) -> str:
-        return "fused"
+        return "tiled" if has_failed(self.inner) else "fused"
 
     def _max_terms(self, device: torch.device) -> float:
-        return 100 * MAX_FUSED_TERMS
+        return super()._max_terms(device) if has_failed(self.inner) else 100 * MAX_FUSED_TERMS
 
     def _wants_gradients(self, *inputs: Tensor) -> bool:
         return torch.is_grad_enabled() and any(tensor.requires_grad for tensor in (*inputs, *self.tensors))

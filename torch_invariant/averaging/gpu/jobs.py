@@ -23,7 +23,8 @@ class Place(NamedTuple):
     """The rows in a tile."""
     n: tl.tensor
     m: tl.tensor
-    readings: tl.tensor
+    y_gradients: tl.tensor
+    """How many readings of y want their gradient: all of them, or 0."""
     triangle: tl.tensor
     """1 for a triangle, and 0 otherwise."""
     member: tl.tensor
@@ -39,9 +40,10 @@ class Place(NamedTuple):
 
 # By default Triton compiles again for sizes that are 1 or multiples of 16, and for addresses that are not aligned.
 # Without that there is one binary for all inputs, so the one that was checked on a small case is the one that runs.
-@triton.jit(
-    do_not_specialize=["given", "n", "m", "readings", "width", "left_count", "term_count", "strips", "triangle"]
-)
+_SIZES = ["n", "m", "readings", "width", "left_count", "term_count", "strips", "triangle", "y_gradients"]
+
+
+@triton.jit(do_not_specialize=["given", *_SIZES])
 def run(
     job: tl.constexpr,
     profile: tl.constexpr,
@@ -62,6 +64,7 @@ def run(
     term_count: tl.int32,
     strips: tl.int32,
     triangle: tl.int32,
+    y_gradients: tl.int32,
 ) -> None:
     """The grid is (batch · blocks · strips, shares)."""
     blocks = tl.cdiv(m, BLOCK)
@@ -86,7 +89,7 @@ def run(
     # Neither tuple may be given a name, since an assignment would turn its constants into tensors.
     job(
         Terms(profile, radial, x, y, x_stride, y_stride, parameters, width, left, right, left_count, first, last),
-        Place(height, n, m, readings, triangle, member, block, first_row, row_step, share_slot, strip_slot),
+        Place(height, n, m, y_gradients, triangle, member, block, first_row, row_step, share_slot, strip_slot),
         given,
         outputs,
     )
@@ -108,14 +111,14 @@ def matrix(terms: Terms, place: Place, given: tl.tensor, outputs: tl.tuple) -> N
 
 @triton.jit
 def matrix_gradients(terms: Terms, place: Place, given: tl.tensor, outputs: tl.tuple) -> None:
-    """Given the gradient of the matrix, adds into (shares, batch, strips, parameters + readings, padded m)."""
+    """Given the gradient of the matrix, adds into (shares, batch, strips, parameters + y_gradients, padded m)."""
     columns = _columns(place)
     for start in range(place.first_row, place.n, place.row_step):
         rows = _rows(place, start)
         inside, mirrored = _masks(place, rows, columns)
         upstream = tl.load(given + _entries(place, place.member, rows, columns), inside, other=0)
         upstream += tl.load(given + _entries(place, place.member, columns, rows), mirrored, other=0)
-        add_gradients(terms, rows, columns, upstream, _own_gradients(terms, place, outputs[0]))
+        add_gradients(terms, rows, columns, upstream, _own_gradients(terms, place, outputs[0]), place.y_gradients)
 
 
 @triton.jit
@@ -131,7 +134,7 @@ def diagonal_gradients(terms: Terms, place: Place, given: tl.tensor, outputs: tl
     """Given the gradient of the diagonal, adds as ``matrix_gradients`` does."""
     columns = _columns(place)
     upstream = tl.load(given + place.member * place.m + columns, columns < place.m, other=0)
-    add_gradients(terms, columns, columns, upstream, _own_gradients(terms, place, outputs[0]))
+    add_gradients(terms, columns, columns, upstream, _own_gradients(terms, place, outputs[0]), place.y_gradients)
 
 
 @triton.jit
@@ -179,4 +182,4 @@ def _entries(place: Place, slot: tl.tensor, rows: tl.tensor, columns: tl.tensor)
 
 @triton.jit
 def _own_gradients(terms: Terms, place: Place, gradients: tl.tensor) -> tl.tensor:
-    return gradients + place.strip_slot * (WEIGHTS + terms.width + place.readings) * terms.y_stride
+    return gradients + place.strip_slot * (WEIGHTS + terms.width + place.y_gradients) * terms.y_stride

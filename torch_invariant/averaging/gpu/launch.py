@@ -47,6 +47,8 @@ class GpuSum:
     x: Tensor
     y: Tensor
     triangle: bool
+    most_programs: int | None = None
+    """For a check, in which a small case must take the long loops of a large one."""
 
     def values(self, with_stretch: bool) -> list[Tensor]:
         def parts(launch: _Launch) -> list[Tensor]:
@@ -58,7 +60,7 @@ class GpuSum:
         return _add_up(map(parts, self._launches(self._n)))
 
     def gradients(self, upstream: Tensor, with_y: bool) -> list[Tensor | None]:
-        d_y, *d_parameters = self._gradients(jobs.matrix_gradients, upstream, self._n)
+        d_y, *d_parameters = self._gradients(jobs.matrix_gradients, upstream, self._n, with_y=with_y)
         return [d_y if with_y else None, *d_parameters]
 
     def diagonal(self) -> Tensor:
@@ -97,26 +99,27 @@ class GpuSum:
 
         return _add_up(map(parts, self._launches(self._n)))
 
-    def _gradients(self, job: triton.JITFunction, upstream: Tensor, rows: int) -> list[Tensor]:
-        """Those of ``y``, the weights, ``theta`` and the scale."""
+    def _gradients(self, job: triton.JITFunction, upstream: Tensor, rows: int, with_y: bool = True) -> list[Tensor]:
+        """Those of ``y`` (empty unless asked), the weights, ``theta`` and the scale."""
         parameter_count = self._parameters.shape[-1]
-        sums_each = parameter_count + self.y.shape[-1]
+        y_gradients = self.y.shape[-1] if with_y else 0
+        sums_each = parameter_count + y_gradients
         given = upstream.contiguous()
 
         def parts(launch: _Launch) -> list[Tensor]:
             output = given.new_zeros(launch.shares, *self._batch, launch.strips, sums_each, self._blocks * BLOCK)
-            self._run(job, launch, given, output, backward=True)
+            self._run(job, launch, given, output, backward=True, y_gradients=y_gradients)
             return [output.sum((0, -3))]
 
-        programs = min(_PROGRAMS, _MAX_PARTIAL_SUMS // (sums_each * BLOCK))
-        by_column = _add_up(map(parts, self._launches(rows, programs)))[0].mT[..., : self._m, :]
+        by_column = _add_up(map(parts, self._launches(rows, sums_each)))[0].mT[..., : self._m, :]
         d_parameters = by_column[..., :parameter_count].sum(-2, keepdim=True)
         d_scale, d_theta, d_weights = d_parameters.tensor_split([terms.THETA.value, _WEIGHTS], dim=-1)
         d_theta = d_theta[..., : self.leaf.theta.shape[-1]]
         return [by_column[..., parameter_count:], d_weights, d_theta, d_scale / self._term_count]
 
-    def _launches(self, rows: int, programs: int = _PROGRAMS) -> Iterator[_Launch]:
-        """About this many programs each. They divide the rows first, and the terms too if the rows are few."""
+    def _launches(self, rows: int, sums_each: int = 1) -> Iterator[_Launch]:
+        """Programs divide the rows first, and then the terms. Each keeps ``sums_each`` numbers for every column."""
+        programs = min(self.most_programs or _PROGRAMS, _MAX_PARTIAL_SUMS // (sums_each * BLOCK))
         wanted = max(1, programs // (self._batch.numel() * self._blocks))
         strips = min(wanted, triton.cdiv(rows, self._height))
         for tables in table_pairs(self.left, self.right, self._columns, _MAX_TABLE):
@@ -125,7 +128,13 @@ class GpuSum:
             yield _Launch(left, right, strips, shares)
 
     def _run(
-        self, job: triton.JITFunction, launch: _Launch, given: Tensor, *outputs: Tensor, backward: bool = False
+        self,
+        job: triton.JITFunction,
+        launch: _Launch,
+        given: Tensor,
+        *outputs: Tensor,
+        backward: bool = False,
+        y_gradients: int = 0,
     ) -> None:
         left, right, strips, shares = launch
         profile = self.leaf.profile
@@ -134,7 +143,7 @@ class GpuSum:
         sizes = self._n, self._m, self.x.shape[-1], len(self._columns), len(left), len(left) * len(right), strips
         grid = self._batch.numel() * self._blocks * strips, shares
         with torch.cuda.device_of(self.x):
-            jobs.run[grid](*constants, *tensors, *sizes, int(self.triangle), **_OPTIONS)
+            jobs.run[grid](*constants, *tensors, *sizes, int(self.triangle), y_gradients, **_OPTIONS)
 
     @cached_property
     def _points(self) -> tuple[Tensor, Tensor]:

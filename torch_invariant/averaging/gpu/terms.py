@@ -59,7 +59,9 @@ def add_terms(terms: Terms, rows: tl.tensor, columns: tl.tensor) -> tuple[tl.ten
 
 
 @triton.jit
-def add_gradients(terms: Terms, rows: tl.tensor, columns: tl.tensor, upstream: tl.tensor, out: tl.tensor) -> None:
+def add_gradients(
+    terms: Terms, rows: tl.tensor, columns: tl.tensor, upstream: tl.tensor, out: tl.tensor, with_y: tl.tensor
+) -> None:
     """Add the tile's gradients into ``out``, whose entries for these columns belong to this program alone."""
     scaled = upstream * tl.load(terms.parameters + SCALE)
     d_scale = _zeros(terms, columns)
@@ -84,7 +86,8 @@ def add_gradients(terms: Terms, rows: tl.tensor, columns: tl.tensor, upstream: t
                 d_y = _over_rows(d_s * x)
                 d_weight = d_y * y
             _add_to(out + (WEIGHTS + k) * terms.y_stride, d_weight)
-            _add_to(out + (WEIGHTS + terms.width + tl.load(h + k)) * terms.y_stride, weight * d_y)
+            if with_y:
+                _add_to(out + (WEIGHTS + terms.width + tl.load(h + k)) * terms.y_stride, weight * d_y)
     _add_to(out + SCALE * terms.y_stride, d_scale)
     _add_to(out + THETA * terms.y_stride, d_theta)
     _add_to(out + ETA * terms.y_stride, d_eta)

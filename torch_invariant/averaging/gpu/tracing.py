@@ -6,7 +6,6 @@ the derivatives of a profile that does not give them.
 
 import hashlib
 import linecache
-import pickle
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial, reduce
@@ -35,7 +34,7 @@ class Traced:
 def traced(profile: Profile, *, backward: bool) -> Traced:
     """The profile for Triton. Slopes that the profile does not give are found only for a ``backward`` pass."""
     differentiate = backward and not profile.gives_slopes
-    key = profile.function, pickle.dumps(profile.setting), differentiate  # a setting may hold arrays
+    key = profile.key, differentiate
     if key not in _TRACED:
         lines = _trace(profile, differentiate)
         _TRACED[key] = Traced(_as_triton_function(lines), len(lines))
@@ -73,6 +72,8 @@ class _Symbol:
         return _record("reciprocal({})", lambda result, _: (-1.0 * result * result,), self) * other
 
     def __pow__(self, exponent: int) -> Any:
+        if exponent < 0:
+            raise TypeError(f"A profile may take only whole powers from 0; found {exponent}. Divide instead.")
         return reduce(mul, [self] * exponent, 1.0)
 
     __radd__ = __add__
