@@ -283,3 +283,15 @@ def test_the_classifier_is_ridge_regression_on_one_hot_targets():
     scores = ti.KernelRidge(C3, ntk.NTKKernel(2), 0.01).fit(x, 1.0 * (labels[:, None] == model.classes_)).predict(new)
     np.testing.assert_allclose(model.decision_function(new), scores)
     assert (model.predict(new.roll(1, -1)) == model.classes_[scores.argmax(1)]).all()
+
+
+@pytest.mark.parametrize("evaluate", [in_torch, lambda kernel, a, b: kernel(a, b).to_dense()])
+def test_a_vanishing_gradient_is_not_swamped_by_rounding_in_single_precision(evaluate):
+    kernel, x, y = ntk.NTKKernel(25, weight_variance=0.2, bias_variance=0.5), points(8, 4), points(8, 4)
+
+    def gradient(dtype):
+        rows = y.to(dtype).detach().requires_grad_()
+        return torch.autograd.grad(evaluate(kernel, x.to(dtype), rows).sum(), rows)[0].double()
+
+    expected = gradient(torch.float64)
+    assert (gradient(torch.float32) - expected).abs().max() < 0.01 * expected.abs().max()

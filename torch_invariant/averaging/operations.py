@@ -50,7 +50,7 @@ def step(a: Values) -> Values:
 
 @singledispatch
 def excess(a: Values, b: Values) -> Values:
-    """``a - b`` for ``b >= 0``, or 0 where that is negative or lost in rounding."""
+    """``a - b`` unless both are negative, or 0 where that is negative or lost in rounding."""
     return torch.where(a < b * (1 + LOST * torch.finfo(a.dtype).eps), 0, a - b)
 
 

@@ -53,7 +53,9 @@ def _piecewise_linear(d: Values, p: Values, q: Values, slope: float) -> Moments:
     gain, bend = (1 + slope * slope) / 2, (1 - slope) * (1 - slope) / (2 * math.pi)
     adjacent, opposite = _covariance(d, p, q), root(_determinant(d, p, q))
     between = angle(opposite, adjacent)
-    return gain * d - (2 * bend) * (opposite - between * adjacent), gain * p, gain * q, gain - bend * between
+    # For near inputs this difference is all rounding, whose derivative would grow from layer to layer.
+    lost_at_the_bend = (2 * bend) * excess(opposite, between * adjacent)
+    return gain * d - lost_at_the_bend, gain * p, gain * q, gain - bend * between
 
 
 def _erf(d: Values, p: Values, q: Values, slope: float) -> Moments:
