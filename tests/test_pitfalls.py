@@ -335,3 +335,11 @@ def test_a_variance_that_is_lost_in_rounding_claims_no_certainty():
     with warnings.catch_warnings(action="ignore"):
         posterior = OwnGP(x, y, base.initialize(outputscale=1e12), noise=1e-4).eval()(new)
         assert ((posterior.mean - new.square().sum(-1)).abs() < 2 * posterior.stddev).double().mean() > 0.9
+
+
+def test_autocast_does_not_round_the_images():
+    kernel = InvariantKernel(gk.RBFKernel().initialize(lengthscale=0.1), groups.SignFlips(2, center=0.5))
+    x = points(20, 2).float()
+    with torch.autocast(x.device.type, torch.bfloat16):
+        found = kernel(x).to_dense()
+    assert torch.equal(found, kernel(x).to_dense())

@@ -11,6 +11,7 @@ import torch
 from scipy import sparse
 from torch import Tensor
 
+from ..devices import from_float64, in_float64
 from .action import MAX_ORDER, ROUNDING, Action, Embedding, Matrix, Table
 from .sifting import random_elements
 
@@ -87,8 +88,10 @@ class Listing:
         if self._action.size == self.width:
             return x
         x = x if x.is_floating_point() else x.double()
-        extras = torch.as_tensor(self._extras).to(x)
-        return torch.cat([x, x @ extras[:, :-1].T + extras[:, -1]], dim=-1)
+        # In float32, autocast or TF32 would round the images to three digits, and the kernel would be no kernel.
+        wide = in_float64(x)
+        extras = torch.as_tensor(self._extras, device=wide.device)
+        return torch.cat([x, from_float64(wide @ extras[:, :-1].T + extras[:, -1], like=x)], dim=-1)
 
     def readings_backward(self, gradient: Tensor) -> Tensor:
         """Turn a gradient in the readings into one in the columns."""
