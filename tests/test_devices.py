@@ -59,6 +59,20 @@ def test_kernels(check, base, group, width):
     check(compute)
 
 
+def test_the_likelihood_and_its_derivatives(check):
+    def compute(device):
+        x, y = (torch.from_numpy(data).to(device) for data in (X, Y))
+        model = ti.InvariantGP(x, y, S3)
+        parameters = list(model.parameters())
+        loss = -model.likelihood(model(x)).log_prob(y)
+        first, again = (torch.autograd.grad(loss, parameters, retain_graph=True) for _ in range(2))
+        noise = model.likelihood.noise_covar.raw_noise
+        (slope,) = torch.autograd.grad(-model.likelihood(model(x)).log_prob(y), noise, create_graph=True)
+        return loss, *first, *again, *torch.autograd.grad(slope, noise)
+
+    check(compute)
+
+
 @pytest.mark.parametrize("solver", ["cholesky", "cg", "nystrom"])
 def test_estimators(check, solver):
     def compute(device):

@@ -96,8 +96,11 @@ class Cholesky:
 
     def inverse(self) -> Tensor:
         factor, size = self.factor, self.factor.shape[-1]
-        if factor.dim() > 2 or size < 5 * _PANEL or factor.requires_grad or factor.device.type != "cpu":
+        if factor.dim() > 2 or factor.requires_grad or (factor.is_cpu and size < 5 * _PANEL):
             return torch.cholesky_inverse(factor).mT
+        if not factor.is_cpu:  # torch takes two triangular solves there, and a product is quicker than the second
+            inverse_factor = self.whiten(torch.eye(size, dtype=factor.dtype, device=factor.device))
+            return inverse_factor.T @ inverse_factor
         # LAPACK's two steps, L⁻¹ and then L⁻ᵀL⁻¹, take up to a third less time as products of panels.
         result = torch.eye(size, dtype=factor.dtype, device=factor.device)
         panels = [(start, start + _PANEL) for start in range(0, size, _PANEL)]
@@ -190,7 +193,10 @@ class _InvQuadLogdet(torch.autograd.Function):
     def forward(ctx: Any, matrix: Tensor, diagonal: Tensor, right: Tensor) -> tuple[Tensor, Tensor]:
         solver = Cholesky.of(matrix, diagonal)
         ctx.save_for_backward(matrix, diagonal, right, solver.factor)
-        return solver.whiten(right).square().sum(-2), solver.logdet()
+        results = solver.whiten(right).square().sum(-2), solver.logdet()
+        # Begun now, the inverse keeps a GPU busy while Python finds its way to the backward pass.
+        ctx.inverse = solver.inverse() if any(ctx.needs_input_grad[:2]) and not matrix.is_cpu else None
+        return results
 
     @staticmethod
     def backward(ctx: Any, d_quad: Tensor, d_logdet: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -199,9 +205,13 @@ class _InvQuadLogdet(torch.autograd.Function):
         solver = Cholesky.of(matrix, diagonal) if higher_order else Cholesky(factor)
         solution = solver.solve(right)
         weighted = solution * d_quad[..., None, :]
+        inverse = solver.inverse() if higher_order or ctx.inverse is None else ctx.inverse
+        ctx.inverse = None  # it is overwritten below
         if needs_torch_gradient(d_quad) or needs_torch_gradient(d_logdet) or right.dim() > 2:
             outer = (weighted @ solution.mT).sum_to_size(matrix.shape)
-            d_matrix = solver.inverse() * d_logdet[..., None, None] - outer
-        else:
-            d_matrix = solver.inverse().addmm_(weighted, solution.mT, beta=d_logdet.item(), alpha=-1)
+            d_matrix = inverse * d_logdet[..., None, None] - outer
+        elif matrix.is_cpu:
+            d_matrix = inverse.addmm_(weighted, solution.mT, beta=d_logdet.item(), alpha=-1)
+        else:  # item() would wait for the device
+            d_matrix = inverse.mul_(d_logdet).addmm_(weighted, solution.mT, alpha=-1)
         return d_matrix, d_matrix.diagonal(dim1=-2, dim2=-1), 2 * weighted
