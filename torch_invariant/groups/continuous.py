@@ -18,12 +18,15 @@ from .listing import Listing, linked
 
 
 class Rotations(Group):
-    """All rotations about the origin of ``points`` vectors in ``dim`` dimensions, turned together.
+    """All rotations about the origin of ``points`` vectors in ``dim`` dimensions, which turn together.
 
     Args:
-        dim: from 2. Above 3 there can be only one vector.
-        columns: those of each vector in turn, flat or as blocks. The first ``dim * points`` by default.
-        tolerance: of the quadrature for a base that has no closed form, relative to the largest variance.
+        dim: the dimension of each vector, from 2. Above 3 there can be only one vector.
+        points: the number of vectors. If ``columns`` is a list of blocks, it is found from that.
+        columns: the columns of each vector in turn, as a flat list or as one block for each vector. By default they are
+            the first ``dim * points``.
+        tolerance: the error allowed to the quadrature, relative to the largest variance. Quadrature is used for a base
+            kernel whose average has no closed form.
 
     >>> (Rotations(3, points=2) * Orthogonal(2, columns=[6, 7])).order
     inf
@@ -69,7 +72,19 @@ class Rotations(Group):
 
 
 class Orthogonal(Rotations):
-    """All rotations and mirror images. The arguments are those of ``Rotations``."""
+    """All rotations and reflections about the origin of ``points`` vectors in ``dim`` dimensions, applied together.
+
+    Args:
+        dim: the dimension of each vector, from 2. Above 3 there can be only one vector.
+        points: the number of vectors. If ``columns`` is a list of blocks, it is found from that.
+        columns: the columns of each vector in turn, as a flat list or as one block for each vector. By default they are
+            the first ``dim * points``.
+        tolerance: the error allowed to the quadrature, relative to the largest variance. Quadrature is used for a base
+            kernel whose average has no closed form.
+
+    >>> round(Orthogonal(2).random_images([3.0, 4.0]).norm().item(), 6)
+    5.0
+    """
 
     _mirrored = True
 

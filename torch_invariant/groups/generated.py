@@ -13,7 +13,9 @@ from .group import Group
 class PermutationGroup(Group):
     """The group that some reorderings of the first columns generate.
 
-    A generator ``p`` lists each column once, and maps ``x`` to ``x[..., p]``.
+    Args:
+        generators: a list of permutations of the first m columns, of shape (generators, m). A permutation ``p`` lists
+            each of those columns once, and maps ``x`` to ``x[..., p]``.
 
     >>> from_permutations([[1, 0, 2, 3], [0, 1, 3, 2]]).order
     4
@@ -37,9 +39,12 @@ class PermutationGroup(Group):
 
 
 class MatrixGroup(Group):
-    """The finite group that some matrices generate. A matrix ``M`` maps the first columns ``x`` to ``M @ x``.
+    """The finite group that some matrices generate.
 
-    Matrices need not be orthogonal. Single-precision ones are moved onto the exact group nearby.
+    Args:
+        generators: a list of real matrices, of shape (generators, m, m). A matrix ``M`` maps the first m columns ``x``
+            to ``M @ x``. The matrices need not be orthogonal, but are refused if they generate an infinite group.
+            Single-precision ones are moved onto the exact group nearby.
 
     >>> from_matrices([[[0, -1], [1, 0]]]).order
     4

@@ -18,9 +18,23 @@ from .listing import Listing
 
 
 class Group:
-    """A compact group acting on some columns of the input. Other columns stay fixed.
+    """A compact group that acts on some columns of the input. The other columns stay fixed.
+
+    This is the base class. Make a group with one of its subclasses, or with ``from_permutations``, ``from_matrices`` or
+    ``from_sampler``. ``G * H`` is the group that ``G`` and ``H`` generate together.
 
     Groups are immutable values: they compare, hash, pickle and print as the call that made them.
+
+    Args:
+        columns: the columns on which the group acts, by position or name.
+        *arguments: the plain values from which the subclass's constructor makes this group again.
+
+    Attributes:
+        is_finite: False for a continuous or sampled group.
+
+    >>> from torch_invariant.groups import Cyclic, Symmetric
+    >>> (Symmetric([0, 1]) * Cyclic([2, 3, 4])).order
+    6
     """
 
     columns: tuple[Column, ...]
@@ -47,11 +61,12 @@ class Group:
 
     @property
     def factors(self) -> tuple["Group", ...]:
-        """Groups whose product this is."""
+        """The groups whose product this one is, as a tuple. It holds just this group if that has no factors."""
         return (self,)
 
     @cached_property
     def form(self) -> Form | None:
+        """The structure that the closed-form averages use, or None if there is none. It is for internal use."""
         return None
 
     def _count(self) -> int:
@@ -71,7 +86,18 @@ class Group:
         return self._count() if self.is_finite else math.inf
 
     def resolve(self, names: Sequence[str]) -> "Group":
-        """The same group, with each column name replaced by its position in ``names``."""
+        """Replace the group's column names with positions.
+
+        Args:
+            names: the names of all the input's columns in their order, such as a DataFrame's ``columns``.
+
+        Returns:
+            The same group, with each column name replaced by its position in ``names``.
+
+        >>> from torch_invariant.groups import Symmetric
+        >>> Symmetric(["left", "right"]).resolve(["time", "left", "right"])
+        Symmetric([1, 2])
+        """
         return self
 
     def on(self, width: int) -> Listing:
@@ -83,14 +109,33 @@ class Group:
         return listings[width]
 
     def orbit(self, x: Any) -> Tensor:
-        """All images of ``x``, with shape ``(order, *x.shape)``. The first is ``x`` itself."""
+        """Apply every element of the group to ``x``. The group must be finite, and small enough to list.
+
+        Args:
+            x: points of shape (..., d), as a tensor, an array or a list.
+
+        Returns:
+            A tensor of shape ``(order, *x.shape)`` with all the images. The first is ``x`` itself.
+
+        >>> from torch_invariant.groups import Symmetric
+        >>> Symmetric(2).orbit([1.0, 2.0, 3.0]).tolist()
+        [[1.0, 2.0, 3.0], [2.0, 1.0, 3.0]]
+        """
         x = _as_tensor(x)
         listing = self.on(x.shape[-1])
         listing.check_listable()
         return listing.images(x[..., None, :], listing.elements(0, self.order))[..., 0, :].movedim(-2, 0)
 
     def random_images(self, x: Any, seed: int = 0) -> Tensor:
-        """Each row of ``x``, moved by a random element of its own. The group may be of any size."""
+        """Move each row of ``x`` by a random element of its own. The group may be of any size.
+
+        Args:
+            x: points of shape (..., d), as a tensor, an array or a list.
+            seed: for the random elements.
+
+        Returns:
+            A floating-point tensor with the shape of ``x``.
+        """
         x = _as_tensor(x)
         rows = (x if x.is_floating_point() else x.double()).reshape(-1, x.shape[-1])
         return self.on(x.shape[-1]).random_images(rows, np.random.default_rng([seed, 1])).reshape(x.shape)

@@ -77,9 +77,11 @@ class _OfBlocks(_Named):
 
 
 class Symmetric(_OfBlocks):
-    """All reorderings of the columns, or of the blocks of columns.
+    """All reorderings of the columns, or of the blocks of columns. For m of them, the order is m!.
 
-    ``columns`` is a count, a list of columns, or a list of equally long blocks.
+    Args:
+        columns: a count of leading columns, a list of columns by position or name, or a list of equally long blocks of
+            columns. A block moves as a whole.
 
     >>> Symmetric([[1, 5, 9], [2, 6, 10], [3, 7, 11]]).order
     6
@@ -100,7 +102,15 @@ class Symmetric(_OfBlocks):
 
 
 class Cyclic(_OfBlocks):
-    """Cyclic shifts of the columns, or of the blocks: sites on a ring."""
+    """Cyclic shifts of the columns, or of the blocks, as of sites on a ring. For m of them, the order is m.
+
+    Args:
+        columns: a count of leading columns, a list of columns by position or name, or a list of equally long blocks of
+            columns. A block moves as a whole.
+
+    >>> sorted(Cyclic(3).orbit([1.0, 2.0, 3.0]).tolist())
+    [[1.0, 2.0, 3.0], [2.0, 3.0, 1.0], [3.0, 1.0, 2.0]]
+    """
 
     def _cycles(self) -> Iterator[Cycle]:
         yield self._turn(len(self.blocks)), len(self.blocks)
@@ -111,7 +121,17 @@ class Cyclic(_OfBlocks):
 
 
 class Dihedral(Cyclic):
-    """Cyclic shifts and reversals: sites on a ring that may also be turned over."""
+    """Cyclic shifts and reversals, as of sites on a ring that may also be turned over.
+
+    For m ≥ 3 columns or blocks, the order is 2m.
+
+    Args:
+        columns: a count of leading columns, a list of columns by position or name, or a list of equally long blocks of
+            columns. A block moves as a whole.
+
+    >>> Dihedral(5).order
+    10
+    """
 
     def _cycles(self) -> Iterator[Cycle]:
         yield from super()._cycles()
@@ -132,7 +152,15 @@ class Dihedral(Cyclic):
 class SignFlips(_OfBlocks):
     """Independent reflections ``x -> 2 * center - x`` of each column, or of each block as a whole.
 
-    ``center`` is one number, or one for each column. ``SignFlips([[0, 1, 2]])`` is ``x -> -x``.
+    For m columns or blocks, the order is ``2**m``. ``SignFlips([[0, 1, 2]])`` is the single reflection ``x -> -x``.
+
+    Args:
+        columns: a count of leading columns, a list of columns by position or name, or a list of equally long blocks of
+            columns. Kernels can average over at most 1,024 reflections.
+        center: the point to reflect about, as one number, or one for each column.
+
+    >>> SignFlips(1, center=0.5).orbit([0.25]).tolist()
+    [[0.25], [0.75]]
     """
 
     def __init__(self, columns: Columns, center: float | Sequence[float] = 0) -> None:
@@ -166,7 +194,17 @@ class SignFlips(_OfBlocks):
 
 
 class SignedPermutations(_OfBlocks):
-    """All reorderings and sign flips of the columns, or of the blocks: the symmetries of a cube."""
+    """All reorderings and sign flips of the columns, or of the blocks. These are the symmetries of a cube.
+
+    For m columns or blocks, the order is ``2**m * m!``.
+
+    Args:
+        columns: a count of leading columns, a list of columns by position or name, or a list of equally long blocks of
+            columns. A block moves as a whole.
+
+    >>> SignedPermutations(3).order
+    48
+    """
 
     def _cycles(self) -> Iterator[Cycle]:
         for turn, count in self._reorderings():
@@ -190,7 +228,14 @@ class SignedPermutations(_OfBlocks):
 
 
 class SquareSymmetries(_Named):
-    """Quarter turns and mirror images of a flattened ``side`` × ``side`` image."""
+    """The quarter turns and mirror images of a flattened square image.
+
+    Args:
+        side: the width of the image in pixels. The group acts on the first ``side * side`` columns.
+
+    >>> SquareSymmetries(28).order
+    8
+    """
 
     def __init__(self, side: int) -> None:
         side = plain(side)
@@ -206,7 +251,14 @@ class SquareSymmetries(_Named):
 
 
 class Translations(_Named):
-    """Shifts, with wrap-around, along every axis of a flattened (row-major) array of this ``shape``."""
+    """Shifts, with wrap-around, along every axis of an array that is flattened in row-major order.
+
+    Args:
+        shape: the shape of the array, or its length. The group acts on as many leading columns as it has entries.
+
+    >>> Translations((28, 28)).order
+    784
+    """
 
     def __init__(self, shape: int | Sequence[int]) -> None:
         sides = plain(shape)

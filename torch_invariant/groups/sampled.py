@@ -17,12 +17,17 @@ MAX_SIZE = 10_000
 
 
 class SampledGroup(Group):
-    """A group that is averaged over ``size`` random elements in both inputs. Kernels are then only nearly invariant.
+    """A compact group of your own, over which kernels average by a fixed sample of random elements in both inputs.
+
+    The kernels are then only nearly invariant. Such a group cannot be a factor of a product.
 
     Args:
-        sampler: takes a NumPy ``Generator``, and returns one uniformly random element, in any form.
-        action: takes an element and a tensor of shape (..., d), and returns its image, of the same shape.
-        size: the invariance error falls as its square root, and the time grows as its square.
+        sampler: a function that takes a NumPy ``Generator``, and returns one uniformly random element, in any form.
+        action: a function that takes an element and a tensor of shape (..., d), and returns the image of that tensor,
+            of the same shape.
+        size: the number of elements to draw, at most 10,000. The invariance error falls as one over its square root,
+            and the time grows as its square.
+        seed: for drawing those elements.
 
     >>> circle = from_sampler(lambda random: random.random(), lambda shift, x: (x + shift) % 1, size=32)
     """

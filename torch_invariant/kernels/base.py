@@ -56,6 +56,18 @@ class ExpressionKernel(Kernel):
         """This kernel at its present parameters, for inputs like ``x`` (after ``active_dims``)."""
 
     def __call__(self, x1: Any, x2: Any = None, diag: bool = False, **params: Any) -> Any:
+        """Evaluate the kernel between two sets of points.
+
+        Args:
+            x1: shape (..., n, d), as a tensor, an array or a list. A vector counts as one column.
+            x2: shape (..., m, d). By default it is ``x1``.
+            diag: compute only the diagonal, for inputs with equally many rows.
+            **params: passed on to the base kernel, if there is one. ``last_dim_is_batch=True`` is refused.
+
+        Returns:
+            A lazy ``LinearOperator`` of shape (..., n, m), whose ``to_dense()`` gives the matrix. With ``diag``, a
+            tensor of shape (..., n). A kernel with several outputs has that many rows and columns for each point.
+        """
         return self._evaluate(*self._read(x1, x2), diag, **params)
 
     def forward(self, x1: Tensor, x2: Tensor, diag: bool = False, **params: Any) -> Any:

@@ -14,14 +14,19 @@ from .invariant import GroupKernel
 
 
 class EquivariantKernel(GroupKernel):
-    """Models functions with ``f(gx) = ρ(g) f(x)``. Each point's outputs lie side by side, as in ``MultitaskKernel``.
+    """A kernel for functions whose outputs transform with their inputs, so that ``f(gx) = ρ(g) f(x)``.
+
+    The outputs of each point lie side by side, as in ``MultitaskKernel``. With t outputs, n points give a covariance
+    matrix of shape (n·t, n·t).
 
     Args:
         base_kernel: any GPyTorch kernel with one output.
         group: a finite group.
-        representation: the orthogonal matrices ``ρ``. One of ``"vector"``, where the outputs move as the inputs do;
-            ``"sign"``, the determinant of that; a function from an element's matrix on the inputs to ``ρ``; or a list
-            with ``ρ`` for each generator.
+        representation: the orthogonal matrices ``ρ``, each of shape (t, t). With ``"vector"`` the outputs move as the
+            inputs do, and ``"sign"`` is the determinant of that. You can also give a function from an element's matrix
+            on the inputs to ``ρ``, or a list with ``ρ`` for each generator.
+        **kwargs: ``commutes``, which declares that a kernel of your own has ``k(gx, gy) = k(x, y)``, and GPyTorch's
+            ``active_dims`` and ``batch_shape``.
 
     >>> import torch
     >>> from gpytorch.kernels import RBFKernel

@@ -13,11 +13,16 @@ from .prediction import KernelMatrix
 
 
 class ExactKernel(WrappingKernel):
-    """The same kernel, with Cholesky's likelihood, means and variances at every size.
+    """A kernel with unchanged values, whose likelihood, means and variances are as exact as Cholesky's at every size.
 
-    Above 800 points GPyTorch turns to loose iterative solves. In a model, our kernels prevent that by themselves, also
-    under ``ScaleKernel``, but GPyTorch's sums and products give them no say. Wrap the whole kernel then, and to call
-    ``solve`` on a scaled kernel yourself.
+    Above 800 points, GPyTorch switches to iterative solves with loose tolerances. In a model, the kernels of this
+    library prevent that by themselves, also inside a ``ScaleKernel``. But when you add or multiply kernels, GPyTorch
+    chooses the solver, so wrap the whole sum or product. Also wrap a scaled kernel if you call ``solve`` on its matrix
+    yourself.
+
+    Args:
+        kernel: any GPyTorch kernel.
+        **kwargs: GPyTorch's ``active_dims`` and ``batch_shape``.
 
     >>> from gpytorch.kernels import LinearKernel, RBFKernel
     >>> from torch_invariant import InvariantKernel, groups

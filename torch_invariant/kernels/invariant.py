@@ -29,12 +29,26 @@ class GroupKernel(WrappingKernel):
         self.commutes = commutes
 
     def explain(self, x: Tensor) -> str:
-        """Which method computes this kernel on inputs like ``x``, and why. One line for each sum."""
+        """Say which method computes this kernel on inputs like ``x``, and why.
+
+        Args:
+            x: points of shape (..., n, d). The method can depend on their width and their device.
+
+        Returns:
+            Text with one line for each sum over the group.
+        """
         x = self.selected(x)
         return "\n".join(methods(self.expression(x), x.device)) or "no sum is needed"
 
     def raw_variances(self, x: Tensor) -> Tensor:
-        """The diagonal before it is normalised."""
+        """Compute the prior variances ``k(x, x)`` as they are before ``normalize`` divides by them.
+
+        Args:
+            x: points of shape (..., n, d).
+
+        Returns:
+            The variances, of shape (..., n), or (..., n·t) for a kernel with t outputs.
+        """
         x = self.selected(x)
         kernel = self.expression(x)
         return (kernel.inner if isinstance(kernel, Normalized) else kernel).diagonal(x, x)
@@ -80,10 +94,10 @@ class InvariantKernel(GroupKernel):
     Args:
         base_kernel: any GPyTorch kernel. The group acts before the base selects its ``active_dims``.
         group: a group from ``torch_invariant.groups``, or None for no symmetry.
-        normalize: divide by the variances, so that ``k(x, x) = 1``.
-        commutes: declare that a kernel of your own has ``k(gx, gy) = k(x, y)`` for all its parameter values,
-            which saves a factor of ``group.order``. The claim is probed, and refused if false.
-        active_dims: columns to select before the group acts.
+        normalize: divide by the standard deviations at both inputs, so that ``k(x, x) = 1``.
+        commutes: declare that a kernel of your own has ``k(gx, gy) = k(x, y)`` for all its parameter values, which
+            saves a factor of ``group.order``. The claim is checked numerically, and refused if false.
+        **kwargs: GPyTorch's ``active_dims``, the columns to select before the group acts, and ``batch_shape``.
 
     >>> from gpytorch.kernels import RBFKernel
     >>> from torch_invariant.groups import Symmetric
@@ -106,9 +120,15 @@ class InvariantKernel(GroupKernel):
 
     @torch.no_grad()
     def invariance_error(self, x: Any, seed: int = 0) -> float:
-        """The root mean square change of the Gram matrix when one side moves at random, relative to its size.
+        """Measure how much the Gram matrix changes when the points on one side are moved by random group elements.
 
-        It is rounding error, unless the group comes from ``from_sampler``.
+        Args:
+            x: points of shape (..., n, d).
+            seed: for the random elements.
+
+        Returns:
+            The root mean square change of the entries, relative to their root mean square. It is only rounding error,
+            unless the group comes from ``from_sampler``.
         """
         x = self.selected(x)
         gram, moved = (self._evaluate(rows, x, False).to_dense() for rows in (x, self.group.random_images(x, seed)))
@@ -121,8 +141,21 @@ class InvariantKernel(GroupKernel):
 class ResidualKernel(GroupKernel):
     """What averaging removes from ``base_kernel``. Every function that it models averages to 0 over ``group``.
 
-    For a base that commutes with the group, this is the base minus its ``InvariantKernel``. The arguments are
-    those of ``InvariantKernel``, less ``normalize``.
+    For a base that commutes with the group, this is the base minus its ``InvariantKernel``.
+
+    Args:
+        base_kernel: any GPyTorch kernel. The group acts before the base selects its ``active_dims``.
+        group: a group from ``torch_invariant.groups``, or None for no symmetry.
+        commutes: declare that a kernel of your own has ``k(gx, gy) = k(x, y)`` for all its parameter values, which
+            saves a factor of ``group.order``. The claim is checked numerically, and refused if false.
+        **kwargs: GPyTorch's ``active_dims``, the columns to select before the group acts, and ``batch_shape``.
+
+    >>> from gpytorch.kernels import RBFKernel
+    >>> from torch_invariant.groups import Symmetric
+    >>> base, group, x = RBFKernel(), Symmetric(3), torch.rand(4, 3)
+    >>> total = InvariantKernel(base, group)(x).to_dense() + ResidualKernel(base, group)(x).to_dense()
+    >>> total.allclose(base(x).to_dense(), atol=1e-5)
+    True
     """
 
     def expression(self, x: Tensor, **params: Any) -> Expression:

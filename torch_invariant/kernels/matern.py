@@ -12,7 +12,12 @@ from .tying import ties
 
 
 class GeneralMaternKernel(LeafKernel):
-    """The Matérn kernel for any ``nu`` from 0.1, to 1e-8. It takes the other arguments of GPyTorch's ``MaternKernel``.
+    """The Matérn kernel of any smoothness, accurate to 1e-8.
+
+    Args:
+        nu: the smoothness, from 0.1 to 1e6. It is not trained.
+        **kwargs: GPyTorch's ``ard_num_dims``, ``lengthscale_prior``, ``lengthscale_constraint``, ``active_dims`` and
+            ``batch_shape``.
 
     >>> import torch
     >>> kernel = GeneralMaternKernel(nu=1.0).initialize(lengthscale=1.0)

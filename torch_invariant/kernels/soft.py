@@ -15,9 +15,17 @@ from .invariant import GroupKernel, NotCommutingError
 
 
 class SoftInvariantKernel(GroupKernel):
-    """``k̄ + weight · k⊥``, for the cost of one average. ``weight`` is trainable: 0 is invariant, and 1 is the base.
+    """A kernel for nearly invariant functions: ``k̄ + weight · k⊥``, for the cost of one average.
 
-    The base must commute with the group. The other arguments are those of ``InvariantKernel``.
+    Here ``k̄`` is the ``InvariantKernel`` of the base, and ``k⊥`` is its ``ResidualKernel``.
+
+    Args:
+        base_kernel: a GPyTorch kernel that commutes with the group, so that ``k(gx, gy) = k(x, y)``.
+        group: a group from ``torch_invariant.groups``, or None. One from ``from_sampler`` is refused.
+        normalize: divide by the standard deviations at both inputs, so that ``k(x, x) = 1``.
+        weight: the starting value of the trainable weight. 0 gives the invariant kernel, and 1 gives the base.
+        **kwargs: ``commutes``, which declares that a kernel of your own commutes with the group, and GPyTorch's
+            ``active_dims`` and ``batch_shape``.
 
     >>> from gpytorch.kernels import RBFKernel
     >>> from torch_invariant.groups import Symmetric

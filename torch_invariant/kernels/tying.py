@@ -45,11 +45,18 @@ class Tied(Interval):
 
 
 def tie_lengthscales(base_kernel: Kernel, group: Group | None) -> Kernel:
-    """A copy of an ARD kernel with one lengthscale for each set of columns that the group mixes.
+    """Copy an ARD kernel, with one lengthscale for each set of columns that the group mixes.
 
-    The copy commutes with the group, so ``InvariantKernel`` gives it the single sum: ``group.order`` times
-    less work. Its ``lengthscale`` still has one entry for each column. Sums, products and scalings are tied
-    throughout.
+    The copy commutes with the group, so ``InvariantKernel`` averages it over one input only, which is ``group.order``
+    times less work.
+
+    Args:
+        base_kernel: a GPyTorch kernel, which is left unchanged. In a sum, a product or a scaled kernel, every part is
+            tied. Bounds that are given column by column are refused.
+        group: a group from ``torch_invariant.groups`` whose columns are given by position, or None.
+
+    Returns:
+        The copy. Its ``lengthscale`` still has one entry for each column, and each set starts from its mean.
 
     >>> from gpytorch.kernels import RBFKernel
     >>> from torch_invariant.groups import Symmetric
