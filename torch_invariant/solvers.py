@@ -17,13 +17,24 @@ def _check_counts(settings: object, **least: int) -> None:
 
 @dataclass(frozen=True)
 class ConjugateGradients:
-    """Exact to a tolerance, with no n × n matrix.
+    """Settings for preconditioned conjugate gradients, which are exact to a tolerance and store no n × n matrix.
+
+    Pass them as ``solver=``. The name ``"cg"`` gives the defaults.
 
     Args:
-        tolerance: on the residual, relative to the targets. A solve that misses it raises ``ConvergenceError``.
+        tolerance: the largest norm of the residual, relative to that of the targets. A solve that misses it raises
+            ``ConvergenceError``.
         variance_tolerance: a bound on the relative error of each predicted variance.
-        rank: of the preconditioner. By default a quarter of the points, within 2 GB, or 8 GB on a GPU.
+        max_iterations: the most iterations that one solve may take.
+        rank: the rank of the preconditioner. By default it is a quarter of the number of points, as long as that fits
+            in 2 GB, or in 8 GB on a GPU.
         seed: for the preconditioner's pivots.
+
+    >>> from torch_invariant import KernelRidge
+    >>> model = KernelRidge(alpha=0.1, solver=ConjugateGradients(tolerance=1e-6))
+    >>> result = model.fit([[0], [1], [2], [3]], [0, 1, 4, 9]).solve_result_
+    >>> result.method, result.residual <= 1e-6
+    ('cg', True)
     """
 
     tolerance: float = 1e-8
@@ -41,12 +52,20 @@ class ConjugateGradients:
 
 @dataclass(frozen=True)
 class Nystrom:
-    """An approximation: the best function among the kernels at some of the points, in one pass over the data.
+    """Settings for the Nyström approximation, which takes one pass over the data.
+
+    It finds the best linear combination of the kernels centred at some of the training points. Pass the settings as
+    ``solver=``. The name ``"nystrom"`` gives the defaults.
 
     Args:
-        centers: how many points, at most. No two share an orbit.
+        centers: the largest number of centres. No two centres share an orbit.
         distributed: each rank of ``torch.distributed`` passes its own rows to ``fit``, and all get the same model.
-        seed: for the choice of the points.
+        seed: for the choice of the centres.
+
+    >>> from torch_invariant import KernelRidge
+    >>> model = KernelRidge(solver=Nystrom(centers=2)).fit([[0], [1], [2], [3]], [0, 1, 4, 9])
+    >>> model.dual_coef_.shape
+    (2,)
     """
 
     centers: int = 2000
@@ -59,12 +78,18 @@ class Nystrom:
 
 @dataclass(frozen=True)
 class SolveResult:
-    """How a solve went."""
+    """How the linear system for the training targets was solved.
+
+    Attributes:
+        method: "cholesky", "cg" or "nystrom".
+        iterations: the number of iterations of conjugate gradients. It is None for the other methods.
+        residual: the norm of the residual of conjugate gradients, relative to that of the targets. With several targets
+            it is the largest of these. It is None for the other methods.
+    """
 
     method: str
     iterations: int | None = None
     residual: float | None = None
-    """Relative to the targets, and the largest over them. Both are given for conjugate gradients only."""
 
 
 class ConvergenceError(RuntimeError):

@@ -47,7 +47,15 @@ class _Regressor(MultiOutputMixin, RegressorMixin, BaseEstimator):
 
     @all_or_nothing
     def fit(self, X: Any, y: Any) -> Self:
-        """``X`` has shape (n, d), and ``y`` (n,) or (n, targets): arrays, lists, DataFrames or tensors."""
+        """Fit the model. A fit that fails or is interrupted leaves the estimator as it was.
+
+        Args:
+            X: inputs of shape (n, d), as an array, a list, a DataFrame or a tensor.
+            y: targets of shape (n,) or (n, targets).
+
+        Returns:
+            This estimator.
+        """
         if self.kernel is not None and not isinstance(self.kernel, Kernel):
             raise TypeError(f"kernel must be a GPyTorch kernel, such as RBFKernel(), or None; found {self.kernel!r}.")
         if self.fit_points is not None and not is_count(self.fit_points, least=2):
@@ -67,23 +75,25 @@ class _Regressor(MultiOutputMixin, RegressorMixin, BaseEstimator):
 
 
 class GPRegressor(_Regressor):
-    """Gaussian process regression that is exactly invariant, with hyperparameters by marginal likelihood.
+    """Gaussian process regression that is exactly invariant, with hyperparameters fitted by marginal likelihood.
 
     Args:
-        group: a group from ``torch_invariant.groups``, which may use a DataFrame's column names, or None.
-        kernel: the base kernel, of which a copy is fitted. Matérn-5/2 with tied lengthscales by default.
-        soft: allow the function to be only nearly invariant. With the default kernel, a model with no symmetry and
-            no tied lengthscales is fitted too, and kept if its evidence is higher.
-        restarts: further fits from random starts. The best is kept.
-        solver: "auto", "cholesky", "cg", "nystrom", or settings from ``torch_invariant.solvers``.
-        fit_points: hyperparameters are chosen on at most this many random rows. None for all.
-        device: where torch computes. Inputs and results stay NumPy arrays.
+        group: a group from ``torch_invariant.groups``, which may use a DataFrame's column names, or None for no
+            symmetry.
+        kernel: the base kernel, of which a copy is fitted. By default it is Matérn-5/2 with tied lengthscales.
+        soft: allow the function to be only nearly invariant. With the default kernel, a model with no symmetry and no
+            tied lengthscales is fitted too, and kept if its evidence is higher.
+        restarts: the number of further fits from random starts. The best fit is kept.
+        solver: "auto", "cholesky", "cg", "nystrom", or settings from ``torch_invariant.solvers``. "auto" takes Cholesky
+            while that fits in memory, and conjugate gradients beyond.
+        fit_points: hyperparameters are chosen on at most this many random rows. None takes all rows.
+        device: the torch device to compute on. Results are NumPy arrays on any device.
 
     Attributes:
-        model_: the ``InvariantGP``, or an ``IndependentModelList`` of them if ``y`` had columns. With
-            Nyström, a module for the mean that also has ``variance``, or a ``ModuleList`` of them.
+        model_: the ``InvariantGP``, or an ``IndependentModelList`` of them if ``y`` had columns. With Nyström, it is a
+            module that computes the mean and has a ``variance`` method, or a ``ModuleList`` of them.
         fit_result_: the ``FitResult``, or a list of them if ``y`` had columns.
-        solve_result_: likewise, the ``SolveResult``.
+        solve_result_: the ``SolveResult``, or a list of them if ``y`` had columns.
         group_: the group, with positions in place of column names.
 
     >>> from torch_invariant.groups import Symmetric
@@ -115,7 +125,15 @@ class GPRegressor(_Regressor):
         self.device = device
 
     def predict(self, X: Any, return_std: bool = False) -> Any:
-        """The mean at each row and, if asked, the standard deviation of a new observation, noise included."""
+        """Predict the posterior mean at new inputs.
+
+        Args:
+            X: inputs of shape (m, d).
+            return_std: also return the standard deviation of a new observation, which includes the noise.
+
+        Returns:
+            ``mean``, or ``(mean, std)``. Each is an array of shape (m,), or (m, targets) if ``y`` had columns.
+        """
 
         def moments(x: Tensor) -> Tensor:
             if isinstance(self.model_, IndependentModelList | torch.nn.ModuleList):
@@ -165,14 +183,19 @@ class KernelRidge(_Regressor):
     """Kernel ridge regression that is exactly invariant.
 
     Args:
-        group: a group from ``torch_invariant.groups``, which may use a DataFrame's column names, or None.
-        kernel: the base kernel, used exactly as given. By default Matérn-5/2 with tied lengthscales, fitted by
+        group: a group from ``torch_invariant.groups``, which may use a DataFrame's column names, or None for no
+            symmetry.
+        kernel: the base kernel, used exactly as given. By default it is Matérn-5/2 with tied lengthscales, fitted by
             marginal likelihood to the targets scaled to variance 1.
-        alpha: the ridge, used exactly as given. By default the one with the least leave-one-out error.
-        averaging: ``"kernel"`` trains with the invariant kernel, and is usually the best. ``"predictor"`` trains
-            as usual and averages the result. ``"none"`` does not average.
+        alpha: the ridge, which is added to the diagonal of the Gram matrix exactly as given. By default it is the one
+            with the least leave-one-out error.
+        averaging: ``"kernel"`` trains with the invariant kernel, and is usually the best. ``"predictor"`` trains with
+            the base kernel and averages the result over the group. ``"none"`` does not average.
         fit_intercept: subtract the targets' mean before the fit, and add it to predictions.
-        solver, fit_points, device: as for ``GPRegressor``.
+        solver: "auto", "cholesky", "cg", "nystrom", or settings from ``torch_invariant.solvers``. "auto" takes Cholesky
+            while that fits in memory, and conjugate gradients beyond.
+        fit_points: hyperparameters are chosen on at most this many random rows. None takes all rows.
+        device: the torch device to compute on. Results are NumPy arrays on any device.
 
     Attributes:
         model_: the fitted function, as a differentiable torch module.
@@ -207,26 +230,37 @@ class KernelRidge(_Regressor):
         self.device = device
 
     def predict(self, X: Any) -> np.ndarray:
+        """Evaluate the fitted function at new inputs.
+
+        Args:
+            X: inputs of shape (m, d).
+
+        Returns:
+            An array of shape (m,), or (m, targets) if ``y`` had columns.
+        """
         return in_runs(self, X, lambda x: self.model_(x))
 
     @property
     def alpha_(self) -> float:
-        """The ridge."""
+        """The ridge that the fit used, whether it was given or chosen."""
         return self.model_.alpha
 
     @property
     def kernel_(self) -> Kernel:
-        """The base kernel."""
+        """The base kernel that the fit used, whether it was given or chosen."""
         return self.model_.base_kernel
 
     @property
     def dual_coef_(self) -> np.ndarray:
-        """The weight of each centre."""
+        """The weight of the kernel at each centre, of shape (centres,) or (centres, targets).
+
+        The centres are the training points, or those of them that the Nyström solver chose.
+        """
         return self.model_.weights.numpy(force=True)
 
     @property
     def intercept_(self) -> Any:
-        """What is added to every prediction."""
+        """The constant that is added to every prediction. It is a number, or has shape (targets,)."""
         return self.model_.intercept.numpy(force=True)[()]
 
     def _fit(self, table: Table, solver: Exact | Nystrom) -> None:

@@ -26,14 +26,18 @@ Loss = Callable[[], Tensor]
 
 @dataclass(frozen=True)
 class FitResult:
-    """How a fit went."""
+    """The outcome of fitting hyperparameters.
+
+    Attributes:
+        converged: whether the optimiser stopped because no step gave a gain that matters.
+        loss: the negative log marginal likelihood, priors included, divided by the number of training values.
+        evaluations: how often the likelihood and its gradient were computed, over all starts.
+        message: why the optimiser stopped.
+    """
 
     converged: bool
-    """Whether the optimiser stopped because no step gave a gain that matters."""
     loss: float
-    """The negative log marginal likelihood, priors included, for each training value."""
     evaluations: int
-    """Of the likelihood and its gradient, over all starts."""
     message: str
 
 
@@ -46,10 +50,20 @@ def fit(
     interrupt leaves the model as it was.
 
     Args:
-        restarts: further runs from random points around the start. The best is kept.
-        max_iterations: for each run.
-        seed: for those random points.
+        model: a GPyTorch ``ExactGP`` with finite training data. Its parameters are changed in place.
+        restarts: the number of further runs, from random points around the start. The best run is kept.
+        max_iterations: the most L-BFGS iterations in each run.
+        seed: for the random points.
         progress: show a progress bar once the fit has taken five seconds.
+
+    Returns:
+        A ``FitResult``, which says whether the best run converged, and at what loss.
+
+    >>> from torch_invariant import InvariantGP, groups
+    >>> x = torch.linspace(0, 3, 12, dtype=torch.float64)
+    >>> model = InvariantGP(x, x.cos() + 0.05 * (40 * x).sin(), groups.SignFlips(1))
+    >>> fit(model).converged, model.training
+    (True, False)
     """
     _check(model, restarts, max_iterations)
     return fit_to_loss(model, partial(negative_log_likelihood, model), restarts, max_iterations, seed, progress)

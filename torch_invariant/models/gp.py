@@ -30,16 +30,18 @@ _VARIANCE_POINTS = 64
 class InvariantGP(ExactGP):
     """A GP with a constant mean, ``ScaleKernel(InvariantKernel(base_kernel, group))`` and Gaussian noise.
 
-    It works in the units of the data: its hyperparameters start from their spread, and need no scaled inputs.
+    It works in the units of the data. Its hyperparameters start from the spread of the data, so you need not scale the
+    inputs.
 
     Args:
-        train_x: shape (..., n, d). The model takes its precision and device.
-        train_y: shape (..., n). Batch dimensions get hyperparameters of their own.
+        train_x: inputs of shape (..., n, d). The model takes their device, and the higher precision of the inputs and
+            the targets.
+        train_y: targets of shape (..., n). Batch dimensions get hyperparameters of their own.
         group: a group from ``torch_invariant.groups``, or None for no symmetry.
-        base_kernel: Matérn-5/2 with tied lengthscales by default. A given kernel becomes part of the model.
-            Its lengthscales start from the data too, unless they were set, frozen or given a prior.
+        base_kernel: a kernel with one output, by default Matérn-5/2 with tied lengthscales. A given kernel becomes part
+            of the model. Its lengthscales start from the data too, unless they were set, frozen or given a prior.
         soft: use ``SoftInvariantKernel``, for a function that is only nearly invariant.
-        solver: for means and variances: "auto", "cholesky", "cg" or a ``ConjugateGradients``.
+        solver: how to solve for means and variances. It is "auto", "cholesky", "cg" or a ``ConjugateGradients``.
 
     >>> from torch_invariant import fit, groups
     >>> x = torch.rand(40, 3, dtype=torch.float64)
@@ -91,16 +93,27 @@ class InvariantGP(ExactGP):
 
     @property
     def group(self) -> Group:
+        """The group over which the kernel is averaged."""
         return self.covar_module.base_kernel.group
 
     @property
     def base_kernel(self) -> Kernel:
+        """The kernel before it is averaged and scaled, which holds the lengthscales."""
         return self.covar_module.base_kernel.base_kernel
 
     def forward(self, x: Tensor) -> MultivariateNormal:
         return Normal(self.mean_module(x), exact_covariance(self.covar_module, x, x))
 
     def __call__(self, x: Any, **kwargs: Any) -> MultivariateNormal:
+        """Compute the posterior in eval mode, or the prior at the training inputs in training mode.
+
+        Args:
+            x: points of shape (..., m, d). They are converted to the precision and the device of the training inputs.
+            **kwargs: passed on to GPyTorch's ``ExactGP``.
+
+        Returns:
+            A ``MultivariateNormal`` over the function's values, without the noise. Its mean has shape (..., m).
+        """
         if self.train_inputs is None:
             return super().__call__(x, **kwargs)
         x = read_points(x, like=self.train_inputs[0])
@@ -112,7 +125,11 @@ class InvariantGP(ExactGP):
 
     @torch.no_grad()
     def solve(self) -> SolveResult:
-        """Solve for the training targets now, and not at the first prediction. Leaves the model in eval mode."""
+        """Solve for the training targets now, and not at the first prediction. This leaves the model in eval mode.
+
+        Returns:
+            A ``SolveResult``, which names the method that was used.
+        """
         self.eval()(self.train_inputs[0][None, ..., :1, :])
         return self.prediction_strategy.solved()[0].result  # type: ignore[attr-defined]
 

@@ -27,11 +27,18 @@ class GradientRegressor(RegressorMixin, BaseEstimator):
     """An invariant GP that learns from values, gradients or both, and predicts both.
 
     Args:
-        group: a group that can be listed, or None. It acts on the features, if there are any.
+        group: a finite group that is small enough to list, or None. It acts on the features, if there are any.
         kernel: an RBF, rational quadratic, Matérn-5/2 or Matérn-3/2 kernel that commutes with the group, of which a
-            copy is fitted. Matérn-5/2 with tied lengthscales by default.
-        features: a differentiable function of tensors, from rows of shape (n, d) to rows of shape (n, features).
-        device: where torch computes.
+            copy is fitted. By default it is Matérn-5/2 with tied lengthscales.
+        features: a differentiable function from a tensor of shape (n, d) to one of shape (n, features), on which the
+            kernel then acts. Gradients are still taken with respect to the original inputs.
+        device: the torch device to compute on. Results are NumPy arrays on any device.
+
+    Attributes:
+        model_: the GP, as a torch module.
+        fit_result_: the ``FitResult`` of its hyperparameters.
+        group_: the group, with positions in place of column names.
+        features_: the feature map in use. It is a copy if ``features`` is a torch module.
 
     >>> from torch_invariant.groups import SignFlips
     >>> X = np.linspace(0, 2, 6)[:, None]
@@ -55,7 +62,16 @@ class GradientRegressor(RegressorMixin, BaseEstimator):
 
     @all_or_nothing
     def fit(self, X: Any, y: Any = None, gradients: Any = None) -> Self:
-        """``X`` and ``gradients`` have shape (n, d), and ``y`` (n,). Gradients alone leave a constant unknown."""
+        """Fit to values, gradients or both. A fit that fails or is interrupted leaves the estimator as it was.
+
+        Args:
+            X: inputs of shape (n, d), with at least two rows.
+            y: values of shape (n,), or None. Gradients alone determine the function only up to a constant.
+            gradients: gradients of shape (n, d), or None.
+
+        Returns:
+            This estimator.
+        """
         if y is None and gradients is None:
             raise ValueError("Give the values y, their gradients, or both.")
         device, self.group_ = read_device(self.device), group_for(X if self.features is None else None, self.group)
@@ -75,12 +91,28 @@ class GradientRegressor(RegressorMixin, BaseEstimator):
         return self
 
     def predict(self, X: Any, return_std: bool = False) -> Any:
-        """The mean value at each row and, if asked, its standard deviation, with the noise if values were observed."""
+        """Predict the function's values at new inputs.
+
+        Args:
+            X: inputs of shape (m, d).
+            return_std: also return the standard deviations. They include the noise if values were observed.
+
+        Returns:
+            ``mean``, or ``(mean, std)``. Each is an array of shape (m,).
+        """
         results = tuple(part[:, 0] for part in self._predict(X, False, return_std))
         return results if return_std else results[0]
 
     def predict_gradients(self, X: Any, return_std: bool = False) -> Any:
-        """The same for the gradient, with shape (n, d)."""
+        """Predict the function's gradients at new inputs.
+
+        Args:
+            X: inputs of shape (m, d).
+            return_std: also return the standard deviations. They include the noise if gradients were observed.
+
+        Returns:
+            ``mean``, or ``(mean, std)``. Each is an array of shape (m, d).
+        """
         results = self._predict(X, True, return_std)
         return results if return_std else results[0]
 

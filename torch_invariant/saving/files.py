@@ -22,9 +22,22 @@ FORMAT_VERSION = 1
 
 
 def save(model: Any, path: str | os.PathLike[str]) -> None:
-    """Write an estimator, a GPyTorch model or a kernel to ``path``, whole: training data, group and priors.
+    """Write a whole model to a file, with its training data, its group and its priors.
 
     The file is replaced in one step, so an interrupted save leaves the old one as it was. It keeps its permissions.
+
+    Args:
+        model: an estimator, a GPyTorch model or a kernel.
+        path: the file to write. Its folder must exist.
+
+    >>> import tempfile
+    >>> from torch_invariant import KernelRidge, groups
+    >>> model = KernelRidge(groups.SignFlips(1)).fit([[0], [1], [2], [3]], [0, 1, 4, 9])
+    >>> with tempfile.TemporaryDirectory() as folder:
+    ...     save(model, f"{folder}/model.zip")
+    ...     loaded = load(f"{folder}/model.zip")
+    >>> np.allclose(loaded.predict([[1.5]]), model.predict([[1.5]]))
+    True
     """
     if isinstance(model, str | os.PathLike):
         raise TypeError("The model comes first: save(model, path).")
@@ -54,10 +67,19 @@ def save(model: Any, path: str | os.PathLike[str]) -> None:
 
 
 def load(path: str | os.PathLike[str], classes: Iterable[type] = ()) -> Any:
-    """Read what ``save`` wrote, onto the CPU. No code in the file is run, and none is imported on its word.
+    """Read a model that ``save`` wrote.
+
+    Loading never runs code from the file, and never imports a module that the file names.
 
     Args:
+        path: the file to read.
         classes: your own kernel or model classes, if the saved model has any.
+
+    Returns:
+        The estimator, model or kernel, on the CPU.
+
+    Raises:
+        ValueError: if the file is damaged, has a newer format, or holds an unknown class that is not in ``classes``.
     """
     name = os.fspath(path)
     with open(path, "rb") as file:
