@@ -29,7 +29,22 @@ _MOST_IMAGES = 48
 
 
 def spectra(spectrum: Parts[Eigensystem], ax: Axes | None = None) -> Axes:
-    """The eigenvalues of ``k``, ``k̄`` and ``k⊥``, from ``diagnostics.spectrum``."""
+    """Plot the eigenvalues of a kernel ``k``, its invariant part ``k̄`` and its residual ``k⊥``, on logarithmic axes.
+
+    Args:
+        spectrum: the result of ``diagnostics.spectrum``.
+        ax: the Matplotlib axes to draw on. By default a new figure is made.
+
+    Returns:
+        The axes.
+
+    >>> from gpytorch.kernels import RBFKernel
+    >>> from torch_invariant import diagnostics, groups
+    >>> ax = spectra(diagnostics.spectrum(RBFKernel(), groups.Symmetric(2), diagnostics.sample_cube(50, 2)))
+    >>> ax.get_ylabel()
+    'eigenvalue'
+    >>> plt.close(ax.figure)
+    """
     ax = _axes(ax)
     labels = "$k$", r"invariant, $\bar k$", r"residual, $k^\perp$"
     for part, colour, label in zip(spectrum, _COLOURS, labels, strict=True):
@@ -41,7 +56,15 @@ def spectra(spectrum: Parts[Eigensystem], ax: Axes | None = None) -> Axes:
 
 
 def learning_curves(curves: LearningCurves, ax: Axes | None = None) -> Axes:
-    """The errors with and without the symmetry, and the gap beside its prediction and its bound."""
+    """Plot the errors with and without the symmetry, and the measured gap beside its prediction and its bound.
+
+    Args:
+        curves: the result of ``diagnostics.learning_curves``.
+        ax: the Matplotlib axes to draw on. By default a new figure is made.
+
+    Returns:
+        The axes.
+    """
     ax = _axes(ax)
     for values, style, colour, label in (
         (curves.plain, "o-", _COLOURS.total, "plain"),
@@ -65,10 +88,21 @@ def split(
     columns: Sequence[int | str] | None = None,
     target: int | None = None,
 ) -> Any:
-    """A fitted function, its average and the rest: three lines on one axes, or three maps on three.
+    """Plot a fitted function, its average over the group, and the difference between the two.
 
-    ``columns`` are the one or two to draw, by position or name. Any others stay at their mean.
-    The rest is as for ``diagnostics.split``.
+    Along one column they are three lines on the same axes. Over two columns they are three colour maps.
+
+    Args:
+        model: a fitted ``GPRegressor``, ``KernelRidge`` or ``InvariantGP``, or another ``ExactGP`` with one kernel, a
+            constant mean and Gaussian noise. A Nyström model is refused, since it keeps no training data.
+        ax: the Matplotlib axes to draw on, or three of them for two columns. By default a new figure is made.
+        group: the symmetry to ask about, for a model that has none. By default it is the model's own.
+        columns: the one or two input columns to draw, by position or name. Any others stay at their mean. By default
+            all are drawn, which needs a model with one or two columns.
+        target: which target to take, counting from 0. It is required if the model has several.
+
+    Returns:
+        The axes, or all three for two columns.
     """
     fitted = read_model(model, group, target)
     view, labels = _Slice(model, fitted, columns), ("$f$", r"$\bar f$", r"$f^\perp$")
@@ -97,7 +131,20 @@ def split(
 def posterior(
     model: Any, ax: Axes | None = None, *, columns: Sequence[int | str] | None = None, target: int | None = None
 ) -> Axes:
-    """The mean of a GP, with its data and their orbits, and in one dimension its 95% band. See ``split``."""
+    """Plot the posterior mean of a GP, and along one column also the 95% band of the function, without the noise.
+
+    If every column is drawn, the training points and their orbits are shown too.
+
+    Args:
+        model: a fitted ``GPRegressor``, or a GP in eval mode. It must have a symmetry, and not use Nyström.
+        ax: the Matplotlib axes to draw on. By default a new figure is made.
+        columns: the one or two input columns to draw, by position or name. Any others stay at their mean. By default
+            all are drawn, which needs a model with one or two columns.
+        target: which target to take, counting from 0. It is required if the model has several.
+
+    Returns:
+        The axes.
+    """
     fitted, gp = read_model(model, None, target), getattr(model, "model_", model)
     gp = gp.models[target or 0] if hasattr(gp, "models") else gp
     if not isinstance(gp, ExactGP) or gp.training:

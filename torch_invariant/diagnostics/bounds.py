@@ -29,11 +29,33 @@ def gap_bound(
     max_variance: float | None = None,
     seed: int = 0,
 ) -> Gap:
-    """A lower bound on the mean gap of ridge regression on ``n`` points that are distributed like the rows of ``x``.
+    """Bound from below the mean gap of ridge regression on ``n`` points that are distributed like the rows of ``x``.
 
-    It is ``noise_variance · dim_eff(H⊥) / (√n · M + alpha / √n)²``, and often a thousand times too small to plan with.
-    ``M`` is ``max_variance``, the supremum of ``k(x, x)``. By default it is the largest in the sample, which the
-    result's ``note`` says if that is not sure to be the supremum.
+    The gap is the mean squared error that averaging the predictor over the group removes. The bound is
+    ``noise_variance · dim_eff(H⊥) / (√n · M + alpha / √n)²``, where ``dim_eff(H⊥)`` is the residual part of
+    ``effective_dimension``. It is often a thousand times too small to plan with.
+
+    Args:
+        kernel: the base kernel, scale included. It must commute with the group, so that ``k(gx, gy) = k(x, y)``.
+        group: a group from ``torch_invariant.groups``, or None for no symmetry.
+        x: a sample of inputs, of shape (m, d) with m ≥ 4. If it is plainly not invariant in distribution, you get a
+            ``NotInvariantWarning``, and the result's ``note`` says what the bound then means.
+        n: the number of training points.
+        alpha: the ridge.
+        noise_variance: the variance of the noise in the targets.
+        max_variance: ``M``, the supremum of ``k(x, x)``. By default it is the largest value in the sample, and the
+            result's ``note`` says so if that may be below the supremum.
+        seed: for the random group elements that move the rows.
+
+    Returns:
+        A ``Gap`` of kind "lower bound", with the standard error that comes from the sample.
+
+    >>> from gpytorch.kernels import RBFKernel
+    >>> from torch_invariant import diagnostics, groups
+    >>> x = diagnostics.sample_cube(200, 3)
+    >>> bound = gap_bound(RBFKernel(), groups.Symmetric(3), x, n=50, alpha=0.1, noise_variance=0.01)
+    >>> bound.kind, bound.value > 0
+    ('lower bound', True)
     """
     x, group = read_sample(x, group, LEAST_ROWS)
     weights = x.new_full(x.shape[:1], read_number("noise_variance", noise_variance))
@@ -60,9 +82,24 @@ def target_term(
     max_variance: float | None = None,
     seed: int = 0,
 ) -> Gap:
-    """``E[f(X)² j⊥(X, X)] / (√n · M + alpha / √n)²``, which the paper adds to its bound. The gap can be far below it.
+    """Compute the term that Theorem 1 of Elesedy (2021) adds to ``gap_bound``. The gap can be far below it.
 
-    ``y`` holds the noise-free, invariant target ``f`` at the rows of ``x``. The rest is as for ``gap_bound``.
+    The term is ``E[f(X)² j⊥(X, X)] / (√n · M + alpha / √n)²``, where ``f`` is the target and ``j⊥`` is the residual
+    part of ``j_kernels``.
+
+    Args:
+        kernel: the base kernel, scale included. It must commute with the group, so that ``k(gx, gy) = k(x, y)``.
+        group: a group from ``torch_invariant.groups``, or None for no symmetry.
+        x: a sample of inputs, of shape (m, d) with m ≥ 4.
+        y: the noise-free, invariant target ``f`` at the rows of ``x``, of shape (m,).
+        n: the number of training points.
+        alpha: the ridge.
+        max_variance: ``M``, the supremum of ``k(x, x)``. By default it is the largest value in the sample, and the
+            result's ``note`` says so if that may be below the supremum.
+        seed: for the random group elements that move the rows.
+
+    Returns:
+        A ``Gap`` of kind "target term", with the standard error that comes from the sample. It is not a bound.
     """
     x, group = read_sample(x, group, LEAST_ROWS)
     value, error, note = _term("target_term", kernel, group, x, read_targets(y, x) ** 2, n, alpha, max_variance, seed)
@@ -72,9 +109,21 @@ def target_term(
 def linear_sphere_terms(
     group: Group | None, dim: int, *, n: int, alpha: float, noise_variance: float, target_norm: float = 0.0
 ) -> tuple[float, float]:
-    """``gap_bound`` and ``target_term`` in closed form, for ``k(x, y) = x·y`` on the unit sphere (Theorem 3).
+    """Compute ``gap_bound`` and ``target_term`` in closed form, for ``k(x, y) = x·y`` on the unit sphere.
 
-    The target is ``θ·x``, with an invariant ``θ`` of length ``target_norm``.
+    This is the setting of Theorem 3 in Elesedy (2021). The inputs are uniform on the sphere, and the target is ``θ·x``
+    with an invariant ``θ``.
+
+    Args:
+        group: a group that maps the unit sphere to itself, or None.
+        dim: the number of input columns.
+        n: the number of training points.
+        alpha: the ridge.
+        noise_variance: the variance of the noise in the targets.
+        target_norm: the length of ``θ``.
+
+    Returns:
+        ``(bound, target_term)``, as two numbers.
     """
     listing = as_group(group).on(read_count("dim", dim))
     if not (listing.is_isometry and listing.fixes_origin):

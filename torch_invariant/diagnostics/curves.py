@@ -33,16 +33,25 @@ _RESAMPLES = 400
 
 @dataclass(frozen=True)
 class Worth:
-    """``size`` points with no symmetry predict as well as ``size / value`` points with it."""
+    """How many times the data a symmetry is worth.
+
+    ``size`` points with no symmetry predict as well as ``size / value`` points with it.
+
+    Attributes:
+        value: the factor. Above 1 the symmetry helps.
+        low: the lower end of a 95% interval for it. 0 means that the learning curves end before they settle this.
+        high: the upper end of that interval. Infinity means that the learning curves end before they settle this.
+        size: the number of training points in the largest subset.
+        plain_error: the cross-validated mean squared error from ``size`` points, with no symmetry.
+        invariant_error: the cross-validated mean squared error from ``size`` points, with the symmetry.
+    """
 
     value: float
     low: float
     high: float
-    """``low`` to ``high`` is a 95% interval. 0 or infinity means that the curves end before they settle it."""
     size: int
     plain_error: float
     invariant_error: float
-    """The mean squared errors from ``size`` points."""
 
     def __str__(self) -> str:
         if np.isinf(self.high):
@@ -55,7 +64,21 @@ class Worth:
 
 @dataclass(frozen=True, eq=False)
 class LearningCurves:
-    """Mean squared errors against the number of training points."""
+    """Cross-validated mean squared errors against the number of training points.
+
+    Every array has one entry for each size. The gaps are the errors that averaging over the group removes from a model
+    that has the fitted kernel and ridge, but no symmetry.
+
+    Attributes:
+        sizes: the numbers of training points, in increasing order.
+        plain: the errors with no symmetry.
+        invariant: the errors with the symmetry.
+        worth: the ``Worth`` that these two curves give.
+        measured_gap: the gaps, measured by leaving out one point at a time.
+        predicted_gap: the gaps as ``predict_gap`` estimates them, or None if the theory does not apply. It needs a
+            kernel that commutes with the group, and inputs that are invariant in distribution.
+        gap_bound: the lower bounds on the gaps, or None if the theory does not apply.
+    """
 
     sizes: np.ndarray
     plain: np.ndarray
@@ -64,17 +87,33 @@ class LearningCurves:
     measured_gap: np.ndarray
     predicted_gap: np.ndarray | None
     gap_bound: np.ndarray | None
-    """The gaps are those of a plain model with the fitted kernel and ridge. None if the theory does not apply."""
 
 
 def symmetry_worth(
     model: Any, group: Group | None = None, *, target: int | None = None, max_size: int = MAX_SIZE, seed: int = 0
 ) -> Worth:
-    """How many times the data the symmetry is worth, by five-fold cross-validation on the model's training data.
+    """Estimate how many times the data the symmetry is worth, by five-fold cross-validation on the training data.
 
-    The model is fitted afresh on each subset, with and without the group, so any kernel and any inputs will do. The
-    largest subset has four fifths of the data, and at most ``max_size`` points. The other arguments are those of
-    ``split``.
+    The model is fitted afresh on each subset, with and without the group, so any kernel and any inputs will do. It
+    needs at least 10 training points.
+
+    Args:
+        model: a fitted ``GPRegressor``, ``KernelRidge`` or ``InvariantGP``, or another ``ExactGP`` with one kernel, a
+            constant mean and Gaussian noise. A Nyström model is refused, since it keeps no training data.
+        group: the symmetry to ask about, for a model that has none. By default it is the model's own.
+        target: which target to take, counting from 0. It is required if the model has several.
+        max_size: the most training points in a subset. The largest subset also has at most four fifths of the data.
+        seed: for the folds, the subsets and the other random choices.
+
+    Returns:
+        A ``Worth``, with the factor and its 95% interval.
+
+    >>> from gpytorch.kernels import RBFKernel
+    >>> from torch_invariant import KernelRidge, diagnostics, groups
+    >>> x = diagnostics.sample_cube(40, 3)
+    >>> worth = symmetry_worth(KernelRidge(groups.Symmetric(3), RBFKernel()).fit(x, x.prod(-1)))
+    >>> worth.size, worth.value > 1
+    (32, True)
     """
     return worth_of(read_model(model, group, target), max_size, seed)
 
@@ -82,7 +121,25 @@ def symmetry_worth(
 def learning_curves(
     model: Any, group: Group | None = None, *, target: int | None = None, max_size: int = MAX_SIZE, seed: int = 0
 ) -> LearningCurves:
-    """The whole curves behind ``symmetry_worth``, which takes the same arguments, and the gap at each size."""
+    """Compute the whole learning curves behind ``symmetry_worth``, and the gap at each size.
+
+    Args:
+        model: a fitted ``GPRegressor``, ``KernelRidge`` or ``InvariantGP``, or another ``ExactGP`` with one kernel, a
+            constant mean and Gaussian noise. A Nyström model is refused, since it keeps no training data.
+        group: the symmetry to ask about, for a model that has none. By default it is the model's own.
+        target: which target to take, counting from 0. It is required if the model has several.
+        max_size: the most training points in a subset. The largest subset also has at most four fifths of the data.
+        seed: for the folds, the subsets and the other random choices.
+
+    Returns:
+        The ``LearningCurves``, which ``plots.learning_curves`` can draw.
+
+    >>> from gpytorch.kernels import RBFKernel
+    >>> from torch_invariant import KernelRidge, diagnostics, groups
+    >>> x = diagnostics.sample_cube(40, 3)
+    >>> learning_curves(KernelRidge(groups.Symmetric(3), RBFKernel()).fit(x, x.prod(-1))).sizes.tolist()
+    [4, 7, 11, 19, 32]
+    """
     fitted = read_model(model, group, target)
     with _validating(fitted, max_size, seed) as validation:
         sizes = validation.sizes[::-1]

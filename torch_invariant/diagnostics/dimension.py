@@ -20,16 +20,33 @@ _SIDE = 1536  # torch's threads spin for a while after each block, in the way of
 
 @dataclass(frozen=True)
 class EffectiveDimension(Parts[float]):
-    """``total`` is the sum of ``invariant`` and ``residual``."""
+    """The sums of the squared eigenvalues of a kernel and of its two parts. It unpacks as those three numbers.
+
+    Attributes:
+        total: the sum for the kernel ``k``, which equals ``invariant + residual``.
+        invariant: the sum for its invariant part ``k̄``.
+        residual: the sum for the rest, ``k⊥``, which the symmetry removes.
+        standard_error: the standard errors of these three estimates, as ``Parts``.
+    """
 
     standard_error: Parts[float]
 
 
 def effective_dimension(kernel: Kernel, group: Group | None, x: Any, *, seed: int = 0) -> EffectiveDimension:
-    """The mean of ``k(x, y)²``, which is the sum of the squared eigenvalues, for ``k``, ``k̄`` and ``k⊥``.
+    """Estimate the mean of ``k(x, y)²``, which is the sum of the squared eigenvalues, for ``k``, ``k̄`` and ``k⊥``.
 
-    It is unbiased for independent rows. They need not be invariant in distribution: each is first moved by a random
-    element, which ``seed`` fixes. Memory is linear in their number.
+    The estimate is unbiased for independent rows. Time is quadratic in their number, and memory is linear.
+
+    Args:
+        kernel: the base kernel, scale included. It must commute with the group, so that ``k(gx, gy) = k(x, y)``.
+        group: a group from ``torch_invariant.groups``, or None for no symmetry.
+        x: a sample of inputs, of shape (m, d) with m ≥ 4. It need not be invariant in distribution, since each row is
+            first moved by a random element.
+        seed: for the random group elements that move the rows.
+
+    Returns:
+        An ``EffectiveDimension``, with the estimates for the kernel, its invariant part and the rest, and their
+        standard errors.
 
     >>> from gpytorch.kernels import LinearKernel
     >>> from torch_invariant import diagnostics, groups

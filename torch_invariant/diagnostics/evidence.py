@@ -32,10 +32,17 @@ class InconclusiveWarning(UserWarning):
 
 @dataclass(frozen=True)
 class SymmetryTest:
+    """The result of ``symmetry_test``.
+
+    Attributes:
+        pvalue: the p-value for the hypothesis that the target is invariant. It is at least 1e-4, and it is 1 if the
+            data cannot tell.
+        conclusive: False if the data cannot tell, because almost no row lies near an image of another.
+        note: why the data cannot tell, or an empty string.
+    """
+
     pvalue: float
-    """For the hypothesis that the target is invariant. It is 1 if the data cannot tell, and at least 1e-4."""
     conclusive: bool = True
-    """False if the data cannot tell."""
     note: str = ""
 
 
@@ -45,10 +52,15 @@ class Candidate(NamedTuple):
 
 
 class Ranking(tuple[Candidate, ...]):
-    """From the best down. A lead of 5 in log evidence is strong."""
+    """The result of ``select_group``: a tuple of candidates, from the best down. It prints as a table.
+
+    Each candidate is a named pair ``(group, log_evidence)``, whose group is None for no symmetry. A lead of 5 in log
+    evidence is strong.
+    """
 
     @property
     def best(self) -> Group | None:
+        """The group with the highest evidence, or None if the model with no symmetry has it."""
         return self[0].group
 
     def __str__(self) -> str:
@@ -56,10 +68,26 @@ class Ranking(tuple[Candidate, ...]):
 
 
 def symmetry_test(x: Any, y: Any, group: Group, *, max_size: int = 2_000, seed: int = 0) -> SymmetryTest:
-    """Tests whether the target is invariant, on at most ``max_size`` random rows, which need not be so distributed.
+    """Test whether the target is invariant under a group.
 
-    It fits an invariant GP, and asks whether its whitened errors follow a function that averages to 0 more closely
-    than they do with random signs.
+    The test fits an invariant GP and whitens its errors. It then asks whether they follow a function that averages to 0
+    over the group more closely than they do when given random signs.
+
+    Args:
+        x: inputs of shape (n, d) with n ≥ 10. They need not be invariant in distribution.
+        y: targets of shape (n,).
+        group: the symmetry to test, with more than one element.
+        max_size: the test uses at most this many random rows.
+        seed: for the choice of rows and the random signs.
+
+    Returns:
+        A ``SymmetryTest``, whose small ``pvalue`` is evidence against the symmetry. If the data cannot tell, you also
+        get an ``InconclusiveWarning``.
+
+    >>> from torch_invariant import diagnostics, groups
+    >>> x = diagnostics.sample_cube(60, 2)
+    >>> symmetry_test(x, x[:, 0], groups.Symmetric(2)).pvalue < 0.01
+    True
     """
     x, group = read_sample(x, group, LEAST_ROWS)
     rows = some_rows(len(x), read_count("max_size", max_size, LEAST_ROWS), seed)
@@ -101,9 +129,26 @@ def examine(x: Tensor, y: Tensor, group: Group, seed: int) -> SymmetryTest:
 def select_group(
     x: Any, y: Any, candidates: Iterable[Group | None], *, max_size: int = 2_000, seed: int = 0
 ) -> Ranking:
-    """Ranks the groups, and no symmetry, by the evidence for the default GP on at most ``max_size`` random rows.
+    """Rank some groups, and no symmetry, by the evidence for the default ``InvariantGP`` with each.
 
-    The evidence is the marginal likelihood, less half the logarithm of the number of rows for each hyperparameter.
+    The log evidence is the log marginal likelihood, less half the logarithm of the number of rows for each
+    hyperparameter.
+
+    Args:
+        x: inputs of shape (n, d) with n ≥ 10.
+        y: targets of shape (n,).
+        candidates: a list of groups. None, for no symmetry, is always added.
+        max_size: the GPs are fitted to at most this many random rows.
+        seed: for the choice of rows.
+
+    Returns:
+        A ``Ranking``, whose ``best`` is the group with the highest evidence.
+
+    >>> from torch_invariant import diagnostics, groups
+    >>> x = diagnostics.sample_cube(40, 3)
+    >>> y = x[:, :2].prod(-1) + x[:, 2] + 0.01 * diagnostics.sample_gaussian(40, 1, seed=1)[:, 0]
+    >>> select_group(x, y, [groups.Symmetric([0, 1]), groups.Symmetric([1, 2])]).best
+    Symmetric([0, 1])
     """
     if isinstance(candidates, Group):
         raise TypeError("candidates must be a list of groups; found one group. Put it in brackets.")

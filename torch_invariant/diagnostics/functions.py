@@ -25,7 +25,16 @@ _J_RUN = 2_000
 
 @dataclass(frozen=True, eq=False)
 class KernelFunction:
-    """``Σ weights[i] · (a k̄ + b k⊥)(x, centers[i]) + intercept``, with ``a, b = shares``. Call it on points."""
+    """A function in a kernel's Hilbert space, as ``split`` returns it. Call it on points.
+
+    Its value at ``x`` is ``Σ weights[i] · (a k̄ + b k⊥)(x, centers[i]) + intercept``.
+
+    Attributes:
+        shares: ``(a, b)``, the factors on the invariant part of the kernel and on the rest.
+        centers: the training inputs, of shape (n, d).
+        weights: the weight of the kernel at each centre, of shape (n,).
+        intercept: the constant that is added.
+    """
 
     shares: tuple[float, float]
     centers: Tensor = field(repr=False)
@@ -35,14 +44,30 @@ class KernelFunction:
     _model: Fitted = field(repr=False)
 
     def __call__(self, x: Any) -> Tensor:
+        """Evaluate the function.
+
+        Args:
+            x: points of shape (m, d).
+
+        Returns:
+            A float64 tensor of shape (m,).
+        """
         return matrix(self.kernel, read_points(x, self.centers), self.centers) @ self.weights + self.intercept
 
     @property
     def kernel(self) -> Expression:
+        """The kernel ``a k̄ + b k⊥`` in the library's internal form, which is not a GPyTorch kernel."""
         return blend(self._kernels, self.shares, self.centers)
 
     def inner(self, other: "KernelFunction") -> float:
-        """The inner product in the Hilbert space of the base kernel, which both must share. Intercepts are left out."""
+        """Compute the inner product with another function, in the Hilbert space of the base kernel.
+
+        Args:
+            other: a function with the same base kernel and group. The kernel must commute with the group.
+
+        Returns:
+            The inner product, in which the intercepts are left out.
+        """
         kernels = kernel_parts(self._model.kernel, self._model.group, self.centers, "An inner product of the parts")
         here, there = (matrix(f._kernels.total, self.centers[:8], other.centers[:8]).to_dense() for f in (self, other))
         if self._model.group != other._model.group or not here.allclose(there, rtol=1e-9, atol=0):
@@ -52,14 +77,35 @@ class KernelFunction:
         return (self.weights @ (gram @ other.weights)).item()
 
     def norm(self) -> float:
+        """Compute the norm in the Hilbert space of the base kernel, which must commute with the group.
+
+        Returns:
+            The norm, in which the intercept is left out.
+        """
         return max(self.inner(self), 0.0) ** 0.5
 
 
 def split(model: Any, group: Group | None = None, *, target: int | None = None) -> Parts[KernelFunction]:
-    """A fitted function as ``f = f̄ + f⊥``, where ``f̄`` is its average over the group, intercept included.
+    """Split a fitted function as ``f = f̄ + f⊥``, where ``f̄`` is its average over the group, intercept included.
 
-    With ``averaging="predictor"``, ``f`` is the function before that average. ``group`` is for a model that has none,
-    and ``target`` picks one of several.
+    For a ``KernelRidge`` with ``averaging="predictor"``, ``f`` is the function before that average.
+
+    Args:
+        model: a fitted ``GPRegressor``, ``KernelRidge`` or ``InvariantGP``, or another ``ExactGP`` with one kernel, a
+            constant mean and Gaussian noise. A Nyström model is refused, since it keeps no training data.
+        group: the symmetry to ask about, for a model that has none. By default it is the model's own.
+        target: which target to take, counting from 0. It is required if the model has several.
+
+    Returns:
+        ``Parts`` with a ``KernelFunction`` each for ``f``, ``f̄`` and ``f⊥``.
+
+    >>> from gpytorch.kernels import RBFKernel
+    >>> from torch_invariant import KernelRidge, diagnostics, groups
+    >>> x = diagnostics.sample_cube(40, 3)
+    >>> plain = KernelRidge(None, RBFKernel(), alpha=0.01).fit(x, x.prod(-1))
+    >>> total, invariant, residual = split(plain, groups.Symmetric(3))
+    >>> total(x).allclose(invariant(x) + residual(x)), invariant(x).allclose(invariant(x.flip(-1)))
+    (True, True)
     """
     return split_fitted(read_model(model, group, target))
 
@@ -83,7 +129,19 @@ class Prediction(NamedTuple):
 
 @torch.no_grad()
 def split_posterior(model: Any, x: Any, group: Group | None = None, *, target: int | None = None) -> Parts[Prediction]:
-    """A GP's posterior at ``x`` for the function, its average and the rest. See ``split`` for the arguments."""
+    """Compute a GP's posterior for the function, for its average over the group, and for the rest.
+
+    Args:
+        model: a fitted ``GPRegressor`` or ``InvariantGP``, or another ``ExactGP`` with one kernel, a constant mean and
+            Gaussian noise. A Nyström model is refused, since it keeps no training data.
+        x: points of shape (m, d).
+        group: the symmetry to ask about, for a model that has none. By default it is the model's own.
+        target: which target to take, counting from 0. It is required if the model has several.
+
+    Returns:
+        ``Parts`` with a named pair ``(mean, std)`` for each of the three. Both are tensors of shape (m,), and the
+        standard deviation leaves out the noise.
+    """
     if isinstance(model, KernelRidge):
         raise TypeError("KernelRidge has no posterior. Use split for its function, or fit a GPRegressor.")
     fitted = read_model(model, group, target)
@@ -109,10 +167,19 @@ def ridge_solver(kernel: Expression, x: Tensor, alpha: float) -> Cholesky:
 
 
 def j_kernels(kernel: Kernel, group: Group | None, x: Any, *, seed: int = 0) -> Parts[Kernel]:
-    """``j(a, b) = ∫ k(a, t) k(t, b) dμ(t)`` as a GPyTorch kernel, for ``k``, ``k̄`` and ``k⊥`` as they are now.
+    """Build the kernel ``j(a, b) = ∫ k(a, t) k(t, b) dμ(t)`` for each of ``k``, ``k̄`` and ``k⊥``.
 
-    ``μ`` is the distribution of the rows of ``x``, made invariant. If their orbits have at most 10,000 points, it is
-    so exactly, and ``j = j̄ + j⊥`` holds to rounding.
+    ``μ`` is the distribution of the rows of ``x``, made invariant. If their orbits have at most 10,000 points in all,
+    it is exactly invariant, and ``j = j̄ + j⊥`` holds up to rounding.
+
+    Args:
+        kernel: the base kernel, scale included. It must commute with the group, so that ``k(gx, gy) = k(x, y)``.
+        group: a group from ``torch_invariant.groups``, or None for no symmetry.
+        x: a sample of inputs, of shape (m, d).
+        seed: for the random group elements that move the rows, if their orbits have more points than that.
+
+    Returns:
+        ``Parts`` with three GPyTorch kernels. They keep the hyperparameters that ``kernel`` has now.
     """
     x, group = read_sample(x, group)
     kernels, sample = kernel_parts(kernel, group, x, "j_kernels"), symmetrized(x, group, seed, _J_POINTS)

@@ -21,13 +21,20 @@ _HELD_OUT_COPIES = 6
 
 @dataclass(frozen=True)
 class Gap:
-    """A mean squared error, in the squared units of the target."""
+    """The mean squared error that averaging a predictor over the group removes, or an estimate of it or a bound.
+
+    ``float(gap)`` gives its value.
+
+    Attributes:
+        value: the figure, in the squared units of the target.
+        kind: what ``value`` is, one of "measured", "predicted", "lower bound" and "target term".
+        standard_error: the standard error of ``value`` if that is a mean over a sample, and otherwise None.
+        note: a caveat about the figure, or an empty string.
+    """
 
     value: float
     kind: str
-    """What ``value`` is: "measured", "predicted", "lower bound" or "target term"."""
     standard_error: float | None = None
-    """From the sample over which it is a mean, if it is one."""
     note: str = ""
 
     def __float__(self) -> float:
@@ -36,18 +43,46 @@ class Gap:
 
 @dataclass(frozen=True)
 class ExpectedGap:
+    """The mean of the gap over the noise in the targets, in their squared units.
+
+    Attributes:
+        bias: the gap with no noise.
+        variance: what the noise adds to it.
+    """
+
     bias: float
-    """The gap with no noise."""
     variance: float
-    """What the noise adds."""
 
     @property
     def value(self) -> float:
+        """The whole expected gap, ``bias + variance``."""
         return self.bias + self.variance
 
 
 def measure_gap(model: Any, x: Any, group: Group | None = None, *, target: int | None = None, seed: int = 0) -> Gap:
-    """The mean of ``f⊥²`` over unlabelled points and their images. The other arguments are those of ``split``."""
+    """Measure the gap, which is the mean squared error that averaging a fitted function over the group removes.
+
+    It is the mean of ``f⊥²`` over the points and their images, where ``f⊥`` is the function minus its average.
+
+    Args:
+        model: a fitted ``GPRegressor``, ``KernelRidge`` or ``InvariantGP``, or another ``ExactGP`` with one kernel, a
+            constant mean and Gaussian noise. A Nyström model is refused, since it keeps no training data.
+        x: unlabelled points of shape (m, d) with m ≥ 2.
+        group: the symmetry to ask about, for a model that has none. By default it is the model's own.
+        target: which target to take, counting from 0. It is required if the model has several.
+        seed: for the random images that stand in for orbits that are too large.
+
+    Returns:
+        A ``Gap`` of kind "measured", with its standard error. It is 0 for a model trained with the invariant kernel.
+
+    >>> from gpytorch.kernels import RBFKernel
+    >>> from torch_invariant import KernelRidge, diagnostics, groups
+    >>> x = diagnostics.sample_cube(40, 3)
+    >>> plain = KernelRidge(None, RBFKernel(), alpha=0.01).fit(x, x.prod(-1))
+    >>> gap = measure_gap(plain, diagnostics.sample_cube(100, 3, seed=1), groups.Symmetric(3))
+    >>> gap.kind, gap.value > 0
+    ('measured', True)
+    """
     fitted = read_model(model, group, target)
     x = read_new_points(model, fitted, x, least=2)
     values = split_fitted(fitted).residual(symmetrized(x, fitted.group, seed, _TEST_POINTS))
@@ -65,9 +100,22 @@ def expected_gap(
     sample: Any,
     seed: int = 0,
 ) -> ExpectedGap:
-    """The exact mean of the gap over the noise, for training inputs ``x`` with noise-free targets ``y``.
+    """Compute the exact mean over the noise of the gap of ridge regression, for given training inputs.
 
-    The gap is taken over the rows of ``sample`` and their images. Any kernel and any ``x`` will do.
+    The gap is the mean squared error that averaging the predictor over the group removes.
+
+    Args:
+        kernel: the base kernel, scale included. It need not commute with the group.
+        group: a group from ``torch_invariant.groups``, or None for no symmetry.
+        x: training inputs of shape (n, d). They need not be invariant in distribution.
+        y: the noise-free targets, of shape (n,).
+        alpha: the ridge.
+        noise_variance: the variance of the noise that is added to the targets.
+        sample: points of shape (m, d). The gap is a mean over these and their images.
+        seed: for the random images that stand in for orbits that are too large.
+
+    Returns:
+        An ``ExpectedGap``, with the gap from the noise-free targets and what the noise adds.
     """
     x, group = read_sample(x, group)
     y, noise_variance = read_targets(y, x), read_number("noise_variance", noise_variance)
@@ -85,10 +133,29 @@ def expected_gap(
 
 
 def predict_gap(kernel: Kernel, group: Group | None, x: Any, y: Any, *, alpha: float, seed: int = 0) -> Gap:
-    """The gap to expect from training sets like this one, by the spectral learning-curve approximation.
+    """Estimate the gap to expect from training sets like this one, by the spectral learning-curve approximation.
 
-    It is an estimate, for an invariant target. If the rows of ``x`` are plainly not invariant in distribution, it
-    would be wrong: you then get a warning, and the gap as measured by leaving out one row at a time.
+    The gap is the mean squared error that averaging a ridge predictor over the group removes. The estimate assumes an
+    invariant target.
+
+    Args:
+        kernel: the base kernel, scale included. It must commute with the group, so that ``k(gx, gy) = k(x, y)``.
+        group: a group from ``torch_invariant.groups``, or None for no symmetry.
+        x: training inputs of shape (n, d) with n ≥ 2.
+        y: training targets of shape (n,).
+        alpha: the ridge.
+        seed: for the random images that stand in for orbits that are too large.
+
+    Returns:
+        A ``Gap`` of kind "predicted". If the rows of ``x`` are plainly not invariant in distribution, the estimate
+        would be wrong. You then get a ``NotInvariantWarning``, and a ``Gap`` of kind "measured", found by leaving out
+        one row at a time.
+
+    >>> from gpytorch.kernels import RBFKernel
+    >>> from torch_invariant import diagnostics, groups
+    >>> x = diagnostics.sample_cube(40, 3)
+    >>> predict_gap(RBFKernel(), groups.Symmetric(3), x, x.prod(-1), alpha=0.01).kind
+    'predicted'
     """
     x, group = read_sample(x, group, least=2)
     y, alpha, kernels = read_targets(y, x), read_number("alpha", alpha), kernel_parts(kernel, group, x, "predict_gap")

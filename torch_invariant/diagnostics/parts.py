@@ -22,7 +22,13 @@ Value = TypeVar("Value")
 
 @dataclass(frozen=True)
 class Parts(Generic[Value]):
-    """One value each for ``k``, ``k̄`` and ``k⊥``. It unpacks in that order."""
+    """One value each for a kernel or a function, its invariant part and the rest. It unpacks in that order.
+
+    Attributes:
+        total: the value for the whole kernel ``k``, or function ``f``.
+        invariant: the value for its average over the group, ``k̄`` or ``f̄``.
+        residual: the value for what that average removes, ``k⊥`` or ``f⊥``.
+    """
 
     total: Value
     invariant: Value

@@ -22,17 +22,46 @@ class NotInvariantWarning(UserWarning):
 
 
 def sample_gaussian(count: int, dim: int, seed: int = 0) -> Tensor:
-    """``count`` standard normal points."""
+    """Draw points from the standard normal distribution.
+
+    Args:
+        count: the number of points.
+        dim: the number of columns.
+        seed: for the random numbers.
+
+    Returns:
+        A float64 tensor of shape (count, dim).
+    """
     return torch.from_numpy(np.random.default_rng(seed).standard_normal(_shape(count, dim)))
 
 
 def sample_sphere(count: int, dim: int, seed: int = 0) -> Tensor:
-    """``count`` uniform points on the unit sphere in ``dim`` dimensions."""
+    """Draw points uniformly from the unit sphere in ``dim`` dimensions.
+
+    Args:
+        count: the number of points.
+        dim: the number of columns.
+        seed: for the random numbers.
+
+    Returns:
+        A float64 tensor of shape (count, dim).
+    """
     return torch.nn.functional.normalize(sample_gaussian(count, dim, seed), dim=-1)
 
 
 def sample_cube(count: int, dim: int, seed: int = 0, low: float = 0.0, high: float = 1.0) -> Tensor:
-    """``count`` uniform points between ``low`` and ``high`` in every column."""
+    """Draw points uniformly from a cube.
+
+    Args:
+        count: the number of points.
+        dim: the number of columns.
+        seed: for the random numbers.
+        low: the lower bound of every column.
+        high: the upper bound of every column.
+
+    Returns:
+        A float64 tensor of shape (count, dim).
+    """
     return torch.from_numpy(np.random.default_rng(seed).uniform(low, high, _shape(count, dim)))
 
 

@@ -18,12 +18,25 @@ from .samples import some_rows, symmetrized
 
 @dataclass(frozen=True, eq=False)
 class Eigensystem:
+    """The eigenvalues and the eigenfunctions of a kernel's integral operator, as ``spectrum`` returns them.
+
+    Attributes:
+        eigenvalues: a vector, from the largest down. Those that are lost in rounding are left out.
+    """
+
     eigenvalues: Tensor
-    """From the largest down. Those that are lost in rounding are left out."""
     _evaluate: Callable[[Any, int], Tensor] = field(repr=False)
 
     def eigenfunctions(self, x: Any, count: int | None = None) -> Tensor:
-        """The first ``count`` at new points, one to a column. They are orthonormal under the sample."""
+        """Evaluate the leading eigenfunctions, which are orthonormal under the sample that ``spectrum`` was given.
+
+        Args:
+            x: points of shape (m, d).
+            count: the most eigenfunctions to evaluate. By default there is one for each eigenvalue.
+
+        Returns:
+            A tensor of shape (m, count), with fewer columns if there are fewer eigenvalues.
+        """
         return self._evaluate(x, len(self.eigenvalues) if count is None else read_count("count", count))
 
     @property
@@ -35,10 +48,27 @@ class Eigensystem:
 def spectrum(
     kernel: Kernel, group: Group | None, x: Any, *, landmarks: int = 1500, seed: int = 0
 ) -> Parts[Eigensystem]:
-    """The eigensystems of ``f ↦ ∫ k(·, y) f(y) dμ(y)`` for ``k``, ``k̄`` and ``k⊥``. The first joins the other two.
+    """Estimate the eigenvalues and the eigenfunctions of ``f ↦ ∫ k(·, y) f(y) dμ(y)``, for ``k``, ``k̄`` and ``k⊥``.
 
-    ``μ`` is the distribution of the rows of ``x``, made invariant. Beyond ``landmarks`` rows, the eigenfunctions are
-    sought among the kernels at that many random rows, so time is linear in the number of rows.
+    ``μ`` is the distribution of the rows of ``x``, made invariant.
+
+    Args:
+        kernel: the base kernel, scale included. It must commute with the group, so that ``k(gx, gy) = k(x, y)``.
+        group: a group from ``torch_invariant.groups``, or None for no symmetry.
+        x: a sample of inputs, of shape (m, d).
+        landmarks: with more rows than this, the eigenfunctions are sought among the kernels at this many random rows,
+            so that time is linear in the number of rows.
+        seed: for the choice of those rows, and for the random group elements that move the rows.
+
+    Returns:
+        ``Parts`` with an ``Eigensystem`` each for the kernel, its invariant part and the rest. The first is the union
+        of the other two.
+
+    >>> from gpytorch.kernels import LinearKernel
+    >>> from torch_invariant import diagnostics, groups
+    >>> parts = spectrum(LinearKernel(), groups.Symmetric(3), diagnostics.sample_sphere(100, 3))
+    >>> [len(part.eigenvalues) for part in parts]
+    [3, 1, 2]
     """
     x, group = read_sample(x, group)
     kernels, landmarks = kernel_parts(kernel, group, x, "spectrum"), read_count("landmarks", landmarks)
@@ -60,9 +90,21 @@ def spectrum(
 def effective_degrees_of_freedom(
     kernel: Kernel, group: Group | None, x: Any, *, alpha: float, n: int | None = None, **options: int
 ) -> Parts[float]:
-    """``Σ λ / (λ + alpha / n)``: how many eigenfunctions ridge ``alpha`` on ``n`` points leaves free to be fitted.
+    """Compute ``Σ λ / (λ + alpha / n)`` over the eigenvalues of ``k``, ``k̄`` and ``k⊥``.
 
-    ``n`` is the number of rows by default. ``options`` are those of ``spectrum``.
+    It counts the eigenfunctions that ridge regression on ``n`` points is free to fit.
+
+    Args:
+        kernel: the base kernel, scale included. It must commute with the group, so that ``k(gx, gy) = k(x, y)``.
+        group: a group from ``torch_invariant.groups``, or None for no symmetry.
+        x: a sample of inputs, of shape (m, d).
+        alpha: the ridge.
+        n: the number of training points. By default it is the number of rows of ``x``.
+        **options: ``landmarks``, the most rows at which kernels are centred, and ``seed``, for the random choices. Both
+            are passed on to ``spectrum``.
+
+    Returns:
+        ``Parts`` with a number each for the kernel, its invariant part and the rest.
     """
     x, group = read_sample(x, group)
     ridge = read_number("alpha", alpha) / read_count("n", len(x) if n is None else n)

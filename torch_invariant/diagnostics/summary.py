@@ -22,7 +22,21 @@ _CONTRADICTED = 0.005
 
 @dataclass(frozen=True, repr=False)
 class Report:
-    """Prints as text, and as a table in a notebook. A figure that does not apply is None, and ``notes`` say why."""
+    """A summary of what a symmetry does for a model. It prints as text, and as a table in a notebook.
+
+    A figure that does not apply is None, and ``notes`` says why. A gap is the mean squared error that averaging over
+    the group removes from a model with the fitted kernel and ridge, but no symmetry.
+
+    Attributes:
+        title: a line that names the group, its order and the number of training points.
+        worth: the ``Worth``, which says how many times the data the symmetry is worth.
+        measured_gap: the ``Gap`` as measured by leaving out one point at a time.
+        test: the ``SymmetryTest`` of whether the symmetry holds, or None.
+        predicted_gap: the ``Gap`` as the kernel's spectrum predicts it, or None.
+        gap_bound: the proven lower bound on the mean gap at the fitted noise, as a ``Gap``, or None.
+        effective_dimension: the ``EffectiveDimension`` of the fitted kernel, or None.
+        notes: caveats, and the reasons why figures were left out.
+    """
 
     title: str
     worth: Worth
@@ -86,9 +100,29 @@ class Report:
 def report(
     model: Any, group: Group | None = None, *, target: int = 0, max_size: int = MAX_SIZE, seed: int = 0
 ) -> Report:
-    """What the symmetry is worth to a fitted ``GPRegressor``, ``KernelRidge`` or ``InvariantGP``.
+    """Summarise what the symmetry is worth to a fitted model.
 
-    It refits the model some thirty times, on subsets. The arguments are those of ``symmetry_worth``.
+    It refits the model some thirty times, on subsets of the training data. It needs at least 10 training points.
+
+    Args:
+        model: a fitted ``GPRegressor``, ``KernelRidge`` or ``InvariantGP``, or another ``ExactGP`` with one kernel, a
+            constant mean and Gaussian noise. A Nyström model is refused, since it keeps no training data.
+        group: the symmetry to ask about, for a model that has none. By default it is the model's own.
+        target: which target to take, counting from 0, if the model has several.
+        max_size: the most training points in a subset, and the most on which the gaps and the test are computed.
+        seed: for the folds, the subsets and the other random choices.
+
+    Returns:
+        A ``Report``. Print it to read the verdict and the figures.
+
+    >>> from gpytorch.kernels import RBFKernel
+    >>> from torch_invariant import KernelRidge, diagnostics, groups
+    >>> x = diagnostics.sample_cube(40, 3)
+    >>> summary = report(KernelRidge(groups.Symmetric(3), RBFKernel()).fit(x, x.prod(-1)))
+    >>> summary.title
+    'Symmetric([0, 1, 2]), of order 6, on 40 training points'
+    >>> summary.worth.value > 1
+    True
     """
     fitted = read_model(model, group, target)
     named = group or getattr(model, "group", None) or fitted.group
