@@ -28,10 +28,37 @@ def optimize_batch(
     inequality_constraints: Any = None,
     equality_constraints: Any = None,
 ) -> tuple[Tensor, Tensor]:
-    """``optimize_acqf`` for an ``InvariantSingleTaskGP``, with the promise that no two candidates share an orbit.
+    """Maximise an acquisition function with BoTorch's ``optimize_acqf``, so that no two candidates share an orbit.
 
-    Most acquisition functions gain nothing from such a pair, but don't forbid it. A repeat is replaced by the best of
-    ``raw_samples`` other points. The constraints are those of ``optimize_acqf``, each on one candidate.
+    Most acquisition functions gain nothing from two candidates in one orbit, but don't forbid them. Such a repeat is
+    replaced by the best of ``raw_samples`` other points.
+
+    Args:
+        acquisition: an acquisition function whose model is an ``InvariantSingleTaskGP``, or a ``ModelListGP`` of them.
+        bounds: the lower and the upper bounds, of shape (2, d).
+        q: the number of candidates.
+        num_restarts: the number of starting points for the optimiser.
+        raw_samples: the number of random samples from which the starting points are chosen.
+        fixed_features: a dictionary from columns to the values at which they are held.
+        inequality_constraints: a list of ``(indices, coefficients, rhs)``. Each asks that
+            ``(x[indices] * coefficients).sum() >= rhs`` for every candidate ``x``. None may link two candidates.
+        equality_constraints: a list of the same form, for ``(x[indices] * coefficients).sum() == rhs``.
+
+    Returns:
+        ``(candidates, value)``. The candidates have shape (q, d), and the value is a scalar tensor with the acquisition
+        value of the whole batch.
+
+    Raises:
+        ValueError: if the bounds hold too few different orbits for ``q`` candidates.
+
+    >>> from botorch.acquisition import qLogExpectedImprovement
+    >>> from torch_invariant.groups import Symmetric
+    >>> X, bounds = torch.rand(6, 2, dtype=torch.float64), [[0, 0], [1, 1]]
+    >>> Y = X.prod(-1, keepdim=True)
+    >>> acquisition = qLogExpectedImprovement(InvariantSingleTaskGP(X, Y, Symmetric(2), bounds), Y.max())
+    >>> candidates, value = optimize_batch(acquisition, bounds, q=2, num_restarts=1, raw_samples=16)
+    >>> tuple(candidates.shape)
+    (2, 2)
     """
     models: Any = getattr(acquisition.model, "models", [acquisition.model])
     if not all(isinstance(model, InvariantSingleTaskGP) for model in models):

@@ -30,14 +30,29 @@ _OUTPUT_DIMENSIONS = {
 
 
 class InvariantSingleTaskGP(SingleTaskGP):
-    """``SingleTaskGP`` with its kernel averaged over ``group``, and normalised so that no region looks more uncertain.
+    """BoTorch's ``SingleTaskGP``, with its kernel averaged over ``group``.
+
+    The kernel is also normalised, so that no region looks more uncertain than another before there are data. The model
+    scales its own inputs, so do not add an input transform.
 
     Args:
-        bounds: shape (2, d), a box that the group maps to itself. Inputs are scaled by its sides, and by default by
-            the spread of ``train_X``.
+        train_X: inputs of shape (..., n, d).
+        train_Y: observations of shape (..., n, outputs).
+        group: a group from ``torch_invariant.groups``, or None for no symmetry.
+        bounds: the lower and the upper bounds of a box that the group maps to itself, with shape (2, d). Inputs are
+            scaled by the sides of the box, or by the spread of ``train_X`` if there is none.
         soft: allow the function to be only nearly invariant.
-        base_kernel: on the scaled inputs. By default BoTorch's, with tied lengthscales.
-        kwargs: ``train_Yvar``, ``likelihood``, ``mean_module`` and ``outcome_transform``, as for ``SingleTaskGP``.
+        base_kernel: the kernel to average, which sees the scaled inputs. By default it is BoTorch's, with tied
+            lengthscales.
+        **kwargs: ``train_Yvar``, ``likelihood``, ``mean_module`` and ``outcome_transform``, which are passed on to
+            ``SingleTaskGP``.
+
+    >>> from torch_invariant.groups import Symmetric
+    >>> X = torch.rand(8, 2, dtype=torch.float64)
+    >>> model = InvariantSingleTaskGP(X, X.prod(-1, keepdim=True), Symmetric(2), bounds=[[0, 0], [1, 1]])
+    >>> new = torch.tensor([[0.2, 0.7], [0.7, 0.2]], dtype=torch.float64)
+    >>> torch.allclose(*model.posterior(new).mean)
+    True
     """
 
     def __init__(

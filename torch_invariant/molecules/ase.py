@@ -14,7 +14,24 @@ except ImportError as error:
 
 
 class Calculator(calculator.Calculator):
-    """``energy_unit`` is that of the training data, in eV."""
+    """A fitted force field as a calculator for the Atomic Simulation Environment (ASE).
+
+    It gives energies in eV and forces in eV/Å. The atoms must be those of the force field, in the same order, with no
+    periodic cell.
+
+    Args:
+        force_field: a fitted ``ForceField``.
+        energy_unit: the unit of the training energies, in eV. The default is kcal/mol. Give 1 for energies in eV.
+
+    >>> from ase import Atoms
+    >>> lengths = np.linspace(0.64, 0.84, 8)  # a spring that rests at 0.74 Å
+    >>> coords = [[[0, 0, 0], [r, 0, 0]] for r in lengths]
+    >>> forces = [[[2 * (r - 0.74), 0, 0], [-2 * (r - 0.74), 0, 0]] for r in lengths]
+    >>> field = ForceField([1, 1]).fit(coords, (lengths - 0.74) ** 2, forces)
+    >>> atoms = Atoms("HH", [[0, 0, 0], [0.8, 0, 0]], calculator=Calculator(field, energy_unit=1.0))
+    >>> atoms.get_forces()[:, 0].round(2).tolist()
+    [0.12, -0.12]
+    """
 
     implemented_properties: ClassVar = ["energy", "free_energy", "forces"]
 
@@ -25,7 +42,14 @@ class Calculator(calculator.Calculator):
         self._results_from: tuple[Any, ...] = ()
 
     def set(self, **settings: Any) -> dict[str, Any]:
-        """Change ``force_field`` or ``energy_unit``. Returns the settings whose values differ from before."""
+        """Change the calculator's settings.
+
+        Args:
+            **settings: new values for ``force_field``, ``energy_unit`` or both. Any other name is refused.
+
+        Returns:
+            A dictionary of the settings whose values differ from before.
+        """
         if unknown := settings.keys() - {"force_field", "energy_unit"}:
             raise TypeError(f"The calculator has no setting {sorted(unknown)}, only force_field and energy_unit.")
         changed = {name: value for name, value in settings.items() if value != getattr(self, name)}

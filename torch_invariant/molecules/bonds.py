@@ -20,9 +20,16 @@ _OVERLAPPING, _FORMED, _BONDED, _BROKEN = 0.4, 1.0, 1.3, 1.7
 
 
 def atom_permutations(nuclear_charges: Any, coords: Any) -> Group:
-    """The reorderings of the atoms that keep their elements and their bonds.
+    """Find the reorderings of a molecule's atoms that keep their elements and their bonds.
 
-    ``coords`` is one frame of shape (atoms, 3) in Å, or several.
+    Two atoms count as bonded if their median distance is below 1.3 times the sum of their covalent radii.
+
+    Args:
+        nuclear_charges: the atomic number of each atom, from 1 to 54, with shape (atoms,).
+        coords: coordinates in Å, of shape (atoms, 3) or (frames, atoms, 3). All frames must have the same bonds.
+
+    Returns:
+        A group of permutations, in which each atom is one column.
 
     >>> atom_permutations([8, 1, 1], [[0, 0, 0], [0.96, 0, 0], [-0.24, 0.93, 0]]).order
     2

@@ -26,18 +26,27 @@ _RUN = 2_048
 
 
 class ForceField(BaseEstimator):
-    """Predicts the energy and the forces of one molecule, with uncertainty. Coordinates are in Å.
+    """Predicts the energy and the forces of one molecule, with uncertainty.
 
-    It is a GP on the distances between the atoms. Forces are minus the gradient of the energy, in its unit per Å.
+    It is a GP on the distances between the atoms. Coordinates are in Å, and energies in any unit. Forces are minus the
+    gradient of the energy, in that unit per Å.
 
     Args:
-        nuclear_charges: one for each atom, in the order of the coordinates.
+        nuclear_charges: the atomic number of each atom, from 1 to 54, in the order of the coordinates.
         group: the reorderings of the atoms that keep the energy. By default ``atom_permutations`` finds them.
-        device: where torch computes. Inputs and results stay NumPy arrays.
+        device: the torch device to compute on. Results are NumPy arrays on any device.
 
     Attributes:
-        group_: that group.
-        model_: the GP in torch.
+        group_: the group that the fit used, whether it was given or found.
+        model_: the GP, as a torch module.
+
+    >>> lengths = np.linspace(0.64, 0.84, 8)  # two hydrogen atoms, on a spring that rests at 0.74 Å
+    >>> coords = [[[0, 0, 0], [r, 0, 0]] for r in lengths]
+    >>> forces = [[[2 * (r - 0.74), 0, 0], [-2 * (r - 0.74), 0, 0]] for r in lengths]
+    >>> field = ForceField([1, 1]).fit(coords, (lengths - 0.74) ** 2, forces)
+    >>> energy, forces = field.predict([[0, 0, 0], [0, 0, 0.8]])
+    >>> round(float(energy), 3), forces[:, 2].round(2).tolist()
+    (0.004, [0.12, -0.12])
     """
 
     model_: MolecularGP
@@ -50,9 +59,18 @@ class ForceField(BaseEstimator):
 
     @all_or_nothing
     def fit(self, coords: Any, energies: Any, forces: Any, *, like: "ForceField | None" = None) -> Self:
-        """Shapes (frames, atoms, 3), (frames,) and (frames, atoms, 3).
+        """Fit to two or more frames. A fit that fails or is interrupted leaves the force field as it was.
 
-        ``like`` is a fitted force field whose hyperparameters are taken as they are, which saves most of the time.
+        Args:
+            coords: coordinates in Å, of shape (frames, atoms, 3). All frames must have the same bonds.
+            energies: shape (frames,).
+            forces: shape (frames, atoms, 3). Unless ``like`` is given, forces that look like gradients, and so have the
+                wrong sign, are refused.
+            like: a fitted force field for the same molecule and group. Its hyperparameters are taken as they are, which
+                saves most of the time.
+
+        Returns:
+            This force field.
         """
         device = read_device(self.device)
         charges = read_charges(self.nuclear_charges)
@@ -94,7 +112,19 @@ class ForceField(BaseEstimator):
         return self
 
     def predict(self, coords: Any, return_std: bool = False) -> tuple[np.ndarray, ...]:
-        """The energies and the forces, of one frame or several. With ``return_std``, then their standard deviations."""
+        """Predict the energies and the forces of one frame or several.
+
+        Args:
+            coords: coordinates in Å, of shape (frames, atoms, 3) or (atoms, 3). A frame is refused if it has made or
+                lost a bond, or if two of its atoms overlap.
+            return_std: also return the standard deviations, which are scaled to match the errors on held-out training
+                frames.
+
+        Returns:
+            ``(energies, forces)``, or ``(energies, forces, energy_std, force_std)``. Energies have shape (frames,) and
+            forces (frames, atoms, 3), as do their standard deviations. If ``coords`` has no dimension for the frames,
+            neither do the results.
+        """
         if not hasattr(self, "model_"):
             check_is_fitted(self)
         frames = read_frames(coords, len(self.nuclear_charges))

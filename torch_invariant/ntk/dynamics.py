@@ -15,12 +15,17 @@ from ..models.ridge import ridge_matrix
 
 
 class Dynamics:
-    """Training on the loss ``½ Σ (f(x) - y)²`` from ``f = 0``, with ``kernel`` as the tangent kernel, in float64.
+    """The predictions of a wide network at any point in its training, computed in float64.
+
+    The network starts from ``f = 0``, and is trained on the loss ``½ Σ (f(x) - y)²``.
 
     Args:
-        y: shape (n,) or (n, targets).
-        averaging: as for ``KernelRidge``. ``"kernel"`` is a symmetrised network, ``"predictor"`` a plain one that is
-            averaged afterwards, and ``"none"`` a plain one.
+        kernel: the tangent kernel of the network without symmetry, such as an ``NTKKernel``. It is copied.
+        group: a group from ``torch_invariant.groups``, or None for no symmetry.
+        x: training inputs of shape (n, d).
+        y: training targets of shape (n,) or (n, targets).
+        averaging: ``"kernel"`` is a symmetrised network, ``"predictor"`` a plain one that is averaged after training,
+            and ``"none"`` a plain one.
 
     >>> from torch_invariant import groups, ntk
     >>> dynamics = Dynamics(ntk.NTKKernel(2), groups.Symmetric(2), [[0, 1], [2, 1]], [1, 3])
@@ -46,15 +51,38 @@ class Dynamics:
 
     @property
     def max_learning_rate(self) -> float:
-        """Gradient descent diverges above this."""
+        """The learning rate above which gradient descent diverges. It is 2 over the Gram matrix's top eigenvalue."""
         return 2 / self._rates[-1].item() if len(self._rates) else torch.inf
 
     def flow(self, x: Any, time: Any) -> Tensor:
-        """The predictions at ``x`` after gradient flow for this time, or for each of several. Times come first."""
+        """Predict after training by gradient flow.
+
+        Args:
+            x: points of shape (m, d).
+            time: how long the training has run, from 0 to infinity. Give one number, or a list of them.
+
+        Returns:
+            A tensor of shape (m,), or (m, targets) if ``y`` had columns. A list of times adds a first dimension.
+        """
         return self._predict(x, "time", time, lambda times: -torch.expm1(-self._rates * times))
 
     def descent(self, x: Any, steps: Any, learning_rate: float) -> Tensor:
-        """The same after this many steps of ``β ← β + learning_rate · (y - K β)``."""
+        """Predict after training by gradient descent.
+
+        Each step is ``β ← β + learning_rate · (y - K β)``, where ``K`` is the Gram matrix and ``β`` holds the weights
+        of the kernels at the training points.
+
+        Args:
+            x: points of shape (m, d).
+            steps: the number of steps, or a list of such numbers.
+            learning_rate: the step size. The descent converges below ``max_learning_rate``.
+
+        Returns:
+            A tensor of shape (m,), or (m, targets) if ``y`` had columns. A list of steps adds a first dimension.
+
+        Raises:
+            ValueError: if the descent has diverged so far that the predictions are not finite.
+        """
         shrink = read_number("learning_rate", learning_rate) * self._rates
         if (as_tensor(steps).double().frac().nan_to_num() != 0).any():
             raise ValueError(f"steps must be whole numbers; found {steps!r}.")

@@ -12,13 +12,16 @@ from .gradients import Gradients
 
 
 class EmpiricalNTKKernel(LeafKernel):
-    """``∇f(x) · ∇f(y)``, the gradients being in the trainable parameters of ``net``, in bounded memory.
+    """The tangent kernel ``∇f(x) · ∇f(y)`` of a finite network ``f``, computed in bounded memory.
 
-    ``net`` maps rows of shape (n, d) to one number each. The kernel follows it as it trains, and never changes it:
-    its parameters are not the kernel's hyperparameters.
+    The gradients are with respect to the network's trainable parameters. The kernel follows the network as it trains,
+    and never changes it: the network's parameters are not hyperparameters of the kernel.
 
     Args:
-        output: which of several outputs to take.
+        net: a module that maps rows of shape (n, d) to one number each, or to several if you give ``output``. Batch
+            norm and dropout must be in eval mode.
+        output: the index of the output to take, if the network has several.
+        **kwargs: GPyTorch's ``active_dims`` and ``batch_shape``.
 
     >>> kernel = EmpiricalNTKKernel(nn.Linear(2, 1))
     >>> kernel(torch.tensor([[1.0, 2.0]])).to_dense().item()
@@ -36,6 +39,7 @@ class EmpiricalNTKKernel(LeafKernel):
 
     @property
     def dtype(self) -> torch.dtype:
+        """The precision of the network's first parameter, or torch's default if it has none."""
         return next(self.net.parameters(), torch.empty(0)).dtype
 
     def leaf(self, x: Tensor, columns: list[int] | None) -> Expression:

@@ -63,7 +63,21 @@ class _NetworkKernel(LeafKernel):
         return Profiled(Structure(type(self).__name__, Form.DOT, columns), profile, one / width, theta, one)
 
     def network(self, inputs: int, width: int, outputs: int = 1, *, seed: int = 0) -> torch.nn.Sequential:
-        """A network with this kernel as its limit, in NTK parameterisation, with standard normal parameters."""
+        """Build a finite network whose kernel tends to this one as its width grows. The kernel must have no batch.
+
+        Args:
+            inputs: the number of input columns.
+            width: the number of units in each hidden layer.
+            outputs: the number of outputs.
+            seed: for the random parameters.
+
+        Returns:
+            A module from shape (..., inputs) to (..., outputs), on the CPU. It is in NTK parameterisation, so its
+            parameters are standard normal, and the variances are factors in its forward pass.
+
+        >>> tuple(NTKKernel(depth=2).network(inputs=3, width=16)(torch.ones(5, 3)).shape)
+        (5, 1)
+        """
         if not all(map(is_count, (inputs, width, outputs))) or self.batch_shape:
             raise ValueError(
                 "A network needs a kernel with no batch, and positive whole numbers as inputs, width and outputs; "
@@ -84,13 +98,17 @@ class _NetworkKernel(LeafKernel):
 
 
 class NTKKernel(_NetworkKernel):
-    """The neural tangent kernel: how an infinitely wide network moves under gradient descent.
+    """The neural tangent kernel of an infinitely wide, fully connected network.
+
+    It determines how the network's output moves under gradient descent.
 
     Args:
-        depth: the number of hidden layers.
-        activation: "relu", "leaky_relu" (with ``negative_slope``), "abs", "erf" or "gelu".
-        weight_variance: of each layer, which divides it by its number of inputs. Trainable.
-        bias_variance: trainable too, unless it is 0.
+        depth: the number of hidden layers, from 0.
+        activation: "relu", "leaky_relu", "abs", "erf" or "gelu".
+        weight_variance: the variance of each layer's weights, times its number of inputs. It is trainable.
+        bias_variance: the variance of each layer's biases. It is trainable, unless it is 0.
+        negative_slope: the slope of "leaky_relu" below 0. The other activations ignore it.
+        **kwargs: GPyTorch's ``active_dims`` and ``batch_shape``.
 
     >>> NTKKernel(depth=1, bias_variance=0.0)(torch.ones(1, 3)).to_dense().item()
     4.0
@@ -100,6 +118,18 @@ class NTKKernel(_NetworkKernel):
 
 
 class NNGPKernel(_NetworkKernel):
-    """The covariance of an infinitely wide network's output at its start. The arguments are those of ``NTKKernel``."""
+    """The covariance of an infinitely wide, fully connected network's output at its random initialisation.
+
+    Args:
+        depth: the number of hidden layers, from 0.
+        activation: "relu", "leaky_relu", "abs", "erf" or "gelu".
+        weight_variance: the variance of each layer's weights, times its number of inputs. It is trainable.
+        bias_variance: the variance of each layer's biases. It is trainable, unless it is 0.
+        negative_slope: the slope of "leaky_relu" below 0. The other activations ignore it.
+        **kwargs: GPyTorch's ``active_dims`` and ``batch_shape``.
+
+    >>> round(NNGPKernel(depth=1, bias_variance=0.0)(torch.ones(1, 3)).to_dense().item(), 5)
+    2.0
+    """
 
     _with_tangent = 0.0

@@ -45,7 +45,11 @@ class Activation(nn.Module):
 
 
 class Symmetrized(nn.Module):
-    """``net`` averaged over ``group``, which acts on the last dimension of its input. It shares ``net``'s parameters.
+    """A network averaged over a group, which makes it invariant. It shares its parameters with ``net``.
+
+    Args:
+        net: any torch module that takes the first dimension of its input as the batch.
+        group: a finite group that is small enough to list, or None. It acts on the last dimension of the input.
 
     >>> from torch_invariant.groups import Symmetric
     >>> net, x = Symmetrized(nn.Linear(3, 1), Symmetric(3)), torch.rand(5, 3)
