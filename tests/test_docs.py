@@ -1,8 +1,11 @@
 """Every Python snippet in the manual runs, each page from top to bottom, and so does every docstring's."""
 
+import dataclasses
 import doctest
+import inspect
 import pkgutil
 import re
+from functools import cached_property
 from importlib import import_module
 from pathlib import Path
 
@@ -21,6 +24,12 @@ MODULES = [
     for module in pkgutil.walk_packages(ti.__path__, "torch_invariant.")
     if not module.ispkg and ">>> " in Path(module.module_finder.find_spec(module.name).origin).read_text("utf-8")
 ]
+# These only implement a hook of GPyTorch, torch or ASE, or one of our own.
+HOOKS = {
+    *("expand_batch", "extra_repr", "forward", "num_outputs_per_input", "prediction_strategy"),
+    *("calculate", "calculation_required", "get_property"),
+    *("batched", "expression", "leaf", "on", "selected"),
+}
 
 
 @pytest.fixture(autouse=True)
@@ -53,3 +62,69 @@ def test_docstring_examples(name):
 def test_every_public_name_loads_and_is_documented(name):
     assert getattr(ti, name).__doc__
     assert any(name in page.read_text("utf-8") for page in ROOT.glob("docs/*.md"))
+
+
+def _is_ours(definition):
+    return definition.__module__.startswith("torch_invariant")
+
+
+def _public_definitions():
+    """The name, the object and the docstring of each public function, class, method and property."""
+    modules = [ti, ti.bayesopt, ti.diagnostics, ti.groups, ti.molecules, ti.ntk, ti.plots, ti.solvers]
+    exported = {f"{module.__name__}.{name}": getattr(module, name) for module in modules for name in module.__all__}
+    exported["torch_invariant.molecules.Calculator"] = ti.molecules.Calculator
+    for name, definition in exported.items():
+        if not inspect.ismodule(definition):
+            yield name, definition, definition.__doc__
+        if inspect.isclass(definition):
+            yield from _public_members(name, definition)
+
+
+def _public_members(class_name, cls):
+    owners = [owner for owner in cls.__mro__ if _is_ours(owner)]
+    for name in sorted({name for owner in owners for name in vars(owner)} - HOOKS):
+        if name.startswith("_") and name != "__call__":
+            continue
+        versions = [vars(owner)[name] for owner in owners if name in vars(owner)]
+        member = versions[0]
+        if inspect.isfunction(member) or isinstance(member, property | cached_property):
+            # An override may leave its docstring to the base class.
+            yield f"{class_name}.{name}", member, next((each.__doc__ for each in versions if each.__doc__), None)
+
+
+def _section(docstring, title):
+    match = re.search(rf"^{title}:\n((?:    .*\n)+)", inspect.cleandoc(docstring) + "\n", re.MULTILINE)
+    return match[1] if match else ""
+
+
+def _described(docstring, title):
+    return set(re.findall(r"^    \*{0,2}(\w+): \S", _section(docstring, title), re.MULTILINE))
+
+
+def _docstring_faults(definition, docstring):
+    if not docstring:
+        yield "has no docstring"
+        return
+    if dataclasses.is_dataclass(definition):
+        expected = {field.name for field in dataclasses.fields(definition)}
+        described = _described(docstring, "Args") | _described(docstring, "Attributes")
+    else:
+        function = definition.__init__ if inspect.isclass(definition) else definition
+        if not inspect.isfunction(function):  # a property, or the constructor of a warning, an error or a tuple
+            return
+        signature = inspect.signature(function)
+        expected = signature.parameters.keys() - {"self"}
+        described = _described(docstring, "Args")
+        if signature.return_annotation is not None and not _section(docstring, "Returns"):
+            yield "has no Returns section"
+    yield from (f"does not describe {name}" for name in sorted(expected - described) if not name.startswith("_"))
+    yield from (f"describes {name}, which it does not have" for name in sorted(described - expected))
+
+
+def test_public_docstrings_describe_every_argument_and_result():
+    faults = [
+        f"{name} {fault}"
+        for name, definition, docstring in _public_definitions()
+        for fault in _docstring_faults(definition, docstring)
+    ]
+    assert not faults, "\n".join(faults)
