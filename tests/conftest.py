@@ -2,7 +2,7 @@ from importlib import import_module
 
 import pytest
 import torch
-from default_device import make_default
+from default_device import AsOnTheCpu, make_default
 from gpytorch.settings import max_eager_kernel_size
 from linear_operator import settings
 
@@ -13,6 +13,18 @@ def pytest_addoption(parser):
 
 def pytest_configure(config):
     if device := config.getoption("device"):
+        make_default(device)
+        AsOnTheCpu().__enter__()  # for the rest of the process
+
+
+@pytest.fixture
+def _on_the_cpu(request):
+    """For a test of what is on the CPU whatever the default, such as a loaded model."""
+    device = request.config.getoption("device")
+    if device:
+        make_default("cpu")
+    yield
+    if device:
         make_default(device)
 
 

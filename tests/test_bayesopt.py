@@ -105,7 +105,7 @@ def test_bad_bounds(group, bounds, cause):
 def test_it_saves_and_loads(tmp_path):
     model, x = fitted(2, soft=True), inside(3)
     ti.save(model, tmp_path / "model")
-    assert_close(ti.load(tmp_path / "model").posterior(x).variance, model.posterior(x).variance)
+    assert_close(ti.load(tmp_path / "model").to(x).posterior(x).variance, model.posterior(x).variance)
 
 
 def test_a_sampled_group_acts_in_the_users_units():

@@ -83,6 +83,16 @@ def test_estimators(check, solver):
     check(compute, 1e-3)
 
 
+def test_a_model_from_any_device_loads_onto_the_cpu(check, tmp_path):
+    def compute(device):
+        ti.save(ti.GPRegressor(S3, gk.RBFKernel(), device=device).fit(X, Y), tmp_path / "model")
+        loaded = ti.load(tmp_path / "model")
+        assert loaded.model_.train_targets.is_cpu
+        return loaded.predict(X + 0.1, return_std=True)
+
+    check(compute, 1e-3)
+
+
 def test_diagnostics(check):
     def compute(device):
         kernel, (x, y) = gk.RBFKernel().double().to(device), (torch.tensor(data).to(device) for data in (X, Y))

@@ -110,6 +110,7 @@ def test_only_untouched_lengthscales_start_from_the_data():
     assert lengthscales == pytest.approx([500, 2, np.log(2)], rel=0.1)
 
 
+@pytest.mark.usefixtures("_on_the_cpu")
 def test_it_takes_arrays_and_keeps_its_own_copy():
     x, y = (values.numpy(force=True) for values in sample())
     model = ti.InvariantGP(x, y.tolist(), Symmetric(3)).eval()

@@ -20,7 +20,7 @@ REST = np.array([[0, 0, 0], [0.63, 0.63, 0.63], [0.63, -0.63, -0.63], [-0.63, 0.
 
 def simulate(count, seed=0):
     coords = torch.tensor(REST + 0.05 * np.random.default_rng(seed).standard_normal((count, 5, 3)), requires_grad=True)
-    strains = molecules.inverse_distances(REST) / molecules.inverse_distances(coords) - 1
+    strains = molecules.inverse_distances(torch.tensor(REST)) / molecules.inverse_distances(coords) - 1
     energies = 200 * strains.square().sum(-1) + 300 * strains.sum(-1) ** 3 - 1e5
     return (
         coords.numpy(force=True),

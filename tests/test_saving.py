@@ -12,6 +12,8 @@ from saved_models import CLASSES, FRAME, MODELS, SAVED, OwnGP, OwnKernel, Y, fit
 import torch_invariant as ti
 from torch_invariant import groups
 
+pytestmark = pytest.mark.usefixtures("_on_the_cpu")
+
 
 @pytest.mark.parametrize("name", MODELS)
 def test_a_round_trip_changes_nothing(name, tmp_path):

@@ -197,7 +197,7 @@ def test_a_variational_model_has_the_plain_sums_bound_and_gradient():
     model(x)
     for parameter in model.parameters():
         parameter.data += 0.1 * torch.rand_like(parameter)
-    objective = gpytorch.mlls.VariationalELBO(gpytorch.likelihoods.BernoulliLikelihood(), model, 100)
+    objective = gpytorch.mlls.VariationalELBO(gpytorch.likelihoods.BernoulliLikelihood().to(x.device), model, 100)
     found = objective(model(x), x[:, 0].round())
     model.plain = True
     assert_same_gradients(found, objective(model(x), x[:, 0].round()), model.parameters(), 1e-7)

@@ -32,7 +32,7 @@ def sample_gaussian(count: int, dim: int, seed: int = 0) -> Tensor:
     Returns:
         A float64 tensor of shape (count, dim).
     """
-    return torch.from_numpy(np.random.default_rng(seed).standard_normal(_shape(count, dim)))
+    return torch.as_tensor(np.random.default_rng(seed).standard_normal(_shape(count, dim)))
 
 
 def sample_sphere(count: int, dim: int, seed: int = 0) -> Tensor:
@@ -62,7 +62,7 @@ def sample_cube(count: int, dim: int, seed: int = 0, low: float = 0.0, high: flo
     Returns:
         A float64 tensor of shape (count, dim).
     """
-    return torch.from_numpy(np.random.default_rng(seed).uniform(low, high, _shape(count, dim)))
+    return torch.as_tensor(np.random.default_rng(seed).uniform(low, high, _shape(count, dim)))
 
 
 def generator(seed: int) -> np.random.Generator:

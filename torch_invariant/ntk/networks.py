@@ -21,6 +21,7 @@ class ScaledLinear(nn.Module):
         super().__init__()
         self.weight = nn.Parameter(torch.randn(outputs, inputs, generator=generator, device="cpu"))
         self.bias = nn.Parameter(torch.randn(outputs, generator=generator, device="cpu"))
+        self.to(torch.get_default_device())  # drawn on the CPU, so that a seed gives the same network everywhere
         self.weight_factor, self.bias_factor = (weight_variance / inputs) ** 0.5, bias_variance**0.5
 
     def forward(self, x: Tensor) -> Tensor:
