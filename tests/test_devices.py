@@ -59,6 +59,11 @@ def test_kernels(check, base, group, width):
     check(compute)
 
 
+def test_many_pairs_of_shapes_in_space(check):
+    kernel, rows = ti.InvariantKernel(gk.RBFKernel().double(), groups.Rotations(3, 3)), points(200, 9)
+    check(lambda device: [kernel.to(device)(rows.to(device)).to_dense()])
+
+
 def test_the_likelihood_and_its_derivatives(check):
     def compute(device):
         x, y = (torch.from_numpy(data).to(device) for data in (X, Y))

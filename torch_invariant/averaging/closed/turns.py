@@ -21,6 +21,7 @@ from . import integrals
 _NEAR = 1e-4  # a squared distance below this share of the squared norms is measured directly
 _DEBYE_ORDER, _DEBYE_TERMS = 20, 10
 _CONTOUR_NODES = 28
+_MOST_MATRICES = 4_096  # in one call. CUDA's batched eigensolver is reported to fail from about 32,000
 
 
 @dataclass(frozen=True)
@@ -118,7 +119,8 @@ class _Eigenvalues(Shortcut):
         return self(padded(matrices.flatten(1)))[:, : matrices[0].numel()].unflatten(1, matrices.shape[1:])
 
     def plain(self, *tensors: Tensor) -> Tensor:
-        values = torch.linalg.eigvalsh(tensors[0].T.unflatten(1, (4, 4))).T
+        matrices = tensors[0].T.unflatten(1, (4, 4))
+        values = torch.cat([torch.linalg.eigvalsh(run) for run in matrices.split(_MOST_MATRICES)]).T
         # Where two coincide, autograd's second derivative is noise. This zero has NaN as its own, and so says so.
         coincide = values.detach().diff(dim=0).amin(0) <= 1e-10 * values.detach().abs().amax(0)
         zero = torch.where(coincide, (tensors[0] - tensors[0].detach()).sum(0), 1).abs() ** 1.5 - (~coincide).to(values)
