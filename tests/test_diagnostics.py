@@ -35,8 +35,26 @@ NEEDING_EQ_1 = {
 def test_untied_lengthscales_are_refused_even_while_equal(call):
     with pytest.raises(ValueError, match="tie_lengthscales"):
         call(gk.RBFKernel(ard_num_dims=3), S3, X)
-    assert call(ti.tie_lengthscales(gk.RBFKernel(ard_num_dims=3), S3), S3, X)
-    assert call(OwnRadialKernel(), S3, X)
+
+
+def numbers_in(result):
+    """Of any result of those calls."""
+    if isinstance(result, diagnostics.Gap):
+        return result.value
+    if isinstance(result.total, diagnostics.Eigensystem):
+        return [part.eigenvalues[:5].tolist() for part in result]
+    if isinstance(result.total, gk.Kernel):
+        return [part(X[:3]).to_dense().tolist() for part in result]
+    return list(result)
+
+
+@pytest.mark.parametrize("call", NEEDING_EQ_1.values(), ids=NEEDING_EQ_1)
+def test_any_kernel_that_commutes_gives_the_figures_of_its_plain_twin(call):
+    tied = ti.tie_lengthscales(gk.RBFKernel(ard_num_dims=3).double(), S3).initialize(lengthscale=0.4)
+    own = OwnRadialKernel().double().initialize(lengthscale=0.5)
+    cauchy = gk.RQKernel().double().initialize(lengthscale=0.5 / 2**0.5, alpha=1.0)
+    for kernel, twin in ((tied, RBF), (own, cauchy)):
+        np.testing.assert_allclose(numbers_in(call(kernel, S3, X)), numbers_in(call(twin, S3, X)), rtol=1e-5)
 
 
 @pytest.mark.parametrize("call", NEEDING_EQ_1.values(), ids=NEEDING_EQ_1)

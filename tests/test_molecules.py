@@ -38,8 +38,9 @@ def test_it_learns_and_knows_its_error(field):
     coords, energies, forces = simulate(50, seed=1)
     found_energies, found_forces, energy_spreads, force_spreads = field.predict(coords, return_std=True)
     assert np.abs(found_forces - forces).mean() < 0.01 * np.abs(forces).mean()
-    assert np.mean(np.abs(found_forces - forces) < 3 * force_spreads) > 0.85
-    assert np.mean(np.abs(found_energies - energies) < 3 * energy_spreads) > 0.7
+    assert np.mean(np.abs(found_forces - forces) < 2 * force_spreads) > 0.9
+    assert np.median(np.abs(found_forces - forces) / force_spreads) > 0.2  # and not by being wide: 0.67 is right
+    assert np.mean(np.abs(found_energies - energies) < 2 * energy_spreads) > 0.9
 
 
 def test_error_bars_from_few_frames_are_not_fooled_by_the_fit():
