@@ -96,9 +96,11 @@ class Cholesky:
 
     def inverse(self) -> Tensor:
         factor, size = self.factor, self.factor.shape[-1]
-        if factor.dim() > 2 or factor.requires_grad or (factor.is_cpu and size < 5 * _PANEL):
+        # In float32 on a GPU, autocast or TF32 could round the products below to three digits.
+        products_pay = size >= 5 * _PANEL if factor.is_cpu else factor.dtype == torch.float64
+        if factor.dim() > 2 or factor.requires_grad or not products_pay:
             return torch.cholesky_inverse(factor).mT
-        if not factor.is_cpu:  # torch takes two triangular solves there, and a product is quicker than the second
+        if not factor.is_cpu:  # torch takes a second triangular solve, and a product suits a GPU better
             inverse_factor = self.whiten(torch.eye(size, dtype=factor.dtype, device=factor.device))
             return inverse_factor.T @ inverse_factor
         # LAPACK's two steps, L⁻¹ and then L⁻ᵀL⁻¹, take up to a third less time as products of panels.

@@ -46,10 +46,8 @@ class Iteration:
         self.noise = sum((p.diagonal() for p in parts if isinstance(p, DiagLinearOperator)), 0 * variances)[:, None]
         self.settings, self.result = settings, SolveResult("cg")
 
-        budget = min(
-            _PRECONDITIONER_BYTES if variances.is_cpu else _GPU_PRECONDITIONER_BYTES,
-            available_bytes(variances.device) / 3,
-        )
+        most_bytes = _PRECONDITIONER_BYTES if variances.is_cpu else _GPU_PRECONDITIONER_BYTES
+        budget = min(most_bytes, available_bytes(variances.device) / 3)
         rank = settings.rank or max(1, min(max(size // 4, 500), int(budget / 8 / size)))
         self.factor = pivoted_factor(self.kernel, rank, settings.seed, enough=self.noise.min().item())[0]
         # With less noise than this, Woodbury's formula would lose every digit.

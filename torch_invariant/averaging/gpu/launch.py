@@ -22,6 +22,7 @@ _WEIGHTS = terms.WEIGHTS.value
 _PROGRAMS = 1 << 14  # several times what a large GPU runs at once, so that none of it idles for long at the end
 _LEAST_TERMS = 8  # in a share
 _MAX_TABLE = 1 << 19
+_MAX_LAUNCH = 10**11  # terms. An interrupt has to wait for a launch, and a display driver ends a long one
 _MAX_PARTIAL_SUMS = 1 << 25
 _TILE_BYTES = 32  # for each column
 _SHORT_PROFILE = 40  # operations. A longer profile keeps a thread busy with one row, and would spill with more
@@ -122,7 +123,9 @@ class GpuSum:
         programs = min(self.most_programs or _PROGRAMS, _MAX_PARTIAL_SUMS // (sums_each * BLOCK))
         wanted = max(1, programs // (self._batch.numel() * self._blocks))
         strips = min(wanted, triton.cdiv(rows, self._height))
-        for tables in table_pairs(self.left, self.right, self._columns, _MAX_TABLE):
+        most_terms = max(terms.RUN.value, _MAX_LAUNCH // (self._batch.numel() * rows * self._m))
+        table_size = min(_MAX_TABLE, most_terms * self.left.listing.width)
+        for tables in table_pairs(self.left, self.right, self._columns, table_size):
             left, right = (_on_device(table.tobytes(), len(table), self.x.device) for table in tables)
             shares = min(wanted // strips, triton.cdiv(len(left) * len(right), _LEAST_TERMS))
             yield _Launch(left, right, strips, shares)
@@ -151,7 +154,7 @@ class GpuSum:
 
         def packed(points: Tensor) -> Tensor:
             by_reading = points.expand(*self._batch, -1, -1).reshape(-1, *points.shape[-2:]).mT
-            return torch.nn.functional.pad(by_reading, (0, -points.shape[-2] % BLOCK), "replicate")
+            return torch.nn.functional.pad(by_reading, (0, -points.shape[-2] % BLOCK), "replicate").contiguous()
 
         return on_both(packed, self.x, self.y)
 
@@ -160,7 +163,7 @@ class GpuSum:
         """In the order that ``terms`` names. Each term's share of the mean is part of the scale."""
         leaf = self.leaf
         parts = (leaf.scale / self._term_count, 1), (leaf.theta, 2), (leaf.weights, len(self._columns))
-        return torch.cat([values.expand(*self._batch, 1, width) for values, width in parts], dim=-1)
+        return torch.cat([values.expand(*self._batch, 1, width) for values, width in parts], dim=-1).contiguous()
 
     @cached_property
     def _height(self) -> int:
