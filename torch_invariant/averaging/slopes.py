@@ -3,7 +3,10 @@
 Each function takes the operation's result and its arguments, and returns one derivative for each argument.
 """
 
-from .operations import Values, inverse, step
+from collections.abc import Callable
+from typing import Any
+
+from .operations import Values, angle, decay, excess, inverse, log1p, root, step
 
 
 def of_root(result: Values, s: Values) -> tuple[Values]:
@@ -26,3 +29,13 @@ def of_excess(result: Values, a: Values, b: Values) -> tuple[Values, Values]:
 def of_angle(result: Values, y: Values, x: Values) -> tuple[Values, Values]:
     shrink = inverse(y * y + x * x)
     return x * shrink, -1.0 * y * shrink
+
+
+SLOPES: dict[Any, Callable[..., tuple[Values, ...]]] = {
+    root: of_root,
+    decay: of_decay,
+    log1p: of_log1p,
+    excess: of_excess,
+    angle: of_angle,
+}
+"""The operations that a profile may use if it does not give its own slopes."""

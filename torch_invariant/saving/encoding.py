@@ -143,6 +143,7 @@ class Decoder:
         vars(value).update(attributes)
         if isinstance(value, gpytorch.Module):
             value._register_load_state_dict_pre_hook(value._load_state_hook_ignore_shapes)
+            # Through dict, since the file could put an object here with an items() of its own.
             for key, (prior, attribute) in dict.items(value._priors):
                 value._priors[key] = prior, _Attribute(attribute).get, _Attribute(attribute).set
         return value

@@ -1,11 +1,12 @@
 """Lanes that carry five derivatives with them, for profiles whose gradient is too long to write by hand."""
 
+import inspect
 import operator
 from typing import Any, NamedTuple
 
 from numba.extending import overload, register_jitable
 
-from .. import operations, slopes
+from ..slopes import SLOPES
 from .compiling import INLINED, register_functions
 from .lanes import full
 
@@ -96,9 +97,7 @@ def _operation_of_two(operation: Any, slopes_of: Any) -> None:
     _rule(operation, rule)
 
 
-register_functions(slopes.of_root, slopes.of_decay, slopes.of_log1p, slopes.of_excess, slopes.of_angle)
-_operation_of_one(operations.root, slopes.of_root)
-_operation_of_one(operations.decay, slopes.of_decay)
-_operation_of_one(operations.log1p, slopes.of_log1p)
-_operation_of_two(operations.excess, slopes.of_excess)
-_operation_of_two(operations.angle, slopes.of_angle)
+register_functions(*SLOPES.values())
+for _operation, _slopes_of in SLOPES.items():
+    _define = _operation_of_one if len(inspect.signature(_operation).parameters) == 1 else _operation_of_two
+    _define(_operation, _slopes_of)

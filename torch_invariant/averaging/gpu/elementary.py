@@ -2,7 +2,7 @@
 
 In float32 the root, the reciprocal and the exponential take an instruction or two. In float64 CUDA's versions branch
 on special values. That keeps the compiler from interleaving the rows of a tile, and makes a long profile spill its
-registers, so ours have no branches.
+registers, so we write those three, and the angle, without branches.
 """
 
 import math

@@ -14,8 +14,9 @@ from typing import Any
 
 import triton
 
-from .. import operations, slopes
+from .. import operations
 from ..profiles import Profile
+from ..slopes import SLOPES
 from . import elementary
 
 _ARGUMENTS = ("s", "x_norm", "y_norm", "theta", "eta")
@@ -132,10 +133,11 @@ def _as_triton_function(lines: Sequence[str]) -> triton.JITFunction:
     return triton.jit(namespace[name])
 
 
-operations.root.register(_Symbol, partial(_record, "root({})", slopes.of_root))
-operations.inverse.register(_Symbol, partial(_record, "inverse({})", None))
-operations.decay.register(_Symbol, partial(_record, "decay({})", slopes.of_decay))
-operations.log1p.register(_Symbol, partial(_record, "log1p({})", slopes.of_log1p))
-operations.step.register(_Symbol, partial(_record, "step({})", None))
-operations.excess.register(_Symbol, partial(_record, "excess({}, {})", slopes.of_excess))
-operations.angle.register(_Symbol, partial(_record, "angle({}, {})", slopes.of_angle))
+def _record_call(operation: Callable[..., Any], *operands: Any) -> _Symbol:
+    """``elementary`` has each operation under the same name."""
+    places = ", ".join(["{}"] * len(operands))
+    return _record(f"{operation.__name__}({places})", SLOPES.get(operation), *operands)
+
+
+for _operation in (*SLOPES, operations.inverse, operations.step):
+    _operation.register(_Symbol, partial(_record_call, _operation))
